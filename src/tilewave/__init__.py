@@ -1,0 +1,58 @@
+"""Attention and RoPE kernels for LLM inference.
+
+The names in `__all__` are the public interface; the modules behind them are private. Each name is imported on first
+use, so that commands with no need for PyTorch neither wait for it nor depend on it.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+from tilewave.errors import TilewaveError
+
+if TYPE_CHECKING:
+    from tilewave.models.loading import load
+    from tilewave.models.model import Model
+    from tilewave.ops.attention import attention, paged_attention, varlen_attention
+    from tilewave.ops.cache import rope_and_write_kv, write_kv
+    from tilewave.ops.merge import merge_attention
+    from tilewave.ops.rope import Rope, rope
+    from tilewave.runtime.dispatch import explain
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Model",
+    "Rope",
+    "TilewaveError",
+    "attention",
+    "explain",
+    "load",
+    "merge_attention",
+    "paged_attention",
+    "rope",
+    "rope_and_write_kv",
+    "varlen_attention",
+    "write_kv",
+]
+
+_HOMES = {
+    "models.loading": ("load",),
+    "models.model": ("Model",),
+    "ops.attention": ("attention", "paged_attention", "varlen_attention"),
+    "ops.cache": ("rope_and_write_kv", "write_kv"),
+    "ops.merge": ("merge_attention",),
+    "ops.rope": ("Rope", "rope"),
+    "runtime.dispatch": ("explain",),
+}
+
+
+def __getattr__(name: str) -> object:
+    for home, names in _HOMES.items():
+        if name in names:
+            globals()[name] = getattr(_import_module(f"tilewave.{home}"), name)
+            return globals()[name]
+    raise AttributeError(f"module 'tilewave' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,29 @@
+"""The errors that tilewave raises. Each is also the built-in that a caller would expect."""
+
+
+class TilewaveError(Exception):
+    """The base of every error that tilewave raises on purpose."""
+
+
+class InvalidValueError(TilewaveError, ValueError):
+    """An argument has the wrong shape, device or value."""
+
+
+class InvalidTypeError(TilewaveError, TypeError):
+    """An argument has the wrong Python type or element type."""
+
+
+class UnsupportedError(TilewaveError, ValueError, NotImplementedError):
+    """The request makes sense, but tilewave or the chosen back end cannot serve it."""
+
+
+class ModelError(TilewaveError, ValueError):
+    """A model cannot be found or read."""
+
+
+class OutOfMemoryError(TilewaveError, MemoryError):
+    """A model or its cache does not fit on the device."""
+
+
+class FallbackWarning(UserWarning):
+    """A call on a GPU is served by the slower `torch` back end."""

@@ -1,0 +1,167 @@
+"""The public attention calls. docs/api.md describes the options that they share."""
+
+from typing import Any
+
+from torch import Tensor
+
+from tilewave.ops.attention import eager
+from tilewave.ops.attention.problem import Layout, Settings, check, check_values
+from tilewave.runtime.arguments import tensor_or_number
+from tilewave.runtime.dispatch import Op, Tensors
+
+_ATTENTION = Op("attention", check, {"triton": "tilewave.ops.attention.portable"}, eager.run, check_values)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    mask: Tensor | None = None,
+    seq_lens: Tensor | None = None,
+    scale: float | None = None,
+    window: tuple[int, int] = (-1, -1),
+    q_start: Tensor | None = None,
+    kv_start: Tensor | None = None,
+    k_scale: float | Tensor = 1.0,
+    v_scale: float | Tensor = 1.0,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    num_splits: int | None = None,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
+    backend: str | None = None,
+) -> Any:
+    """Attention over a dense batch: q [B, Sq, Hq, D], k [B, Sk, Hkv, D], v [B, Sk, Hkv, Dv] -> [B, Sq, Hq, Dv].
+
+    `mask` is boolean (True is visible) or additive, and broadcasts to [B, Hq, Sq, Sk]. `seq_lens` [B] gives each
+    sequence its own Sk. With `return_lse` the result is (out, lse).
+    """
+    tensors = {"q": q, "k": k, "v": v}
+    if mask is not None:
+        tensors["mask"] = mask
+    if seq_lens is not None:
+        tensors["seq_lens"] = seq_lens
+    return _attend(
+        "dense", tensors, causal, None, scale, window, q_start, kv_start, k_scale, v_scale, softcap,
+        alibi_slopes, sinks, return_lse, num_splits, batch_invariant, out, backend,
+    )  # fmt: skip
+
+
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    *,
+    max_q_len: int | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: tuple[int, int] = (-1, -1),
+    q_start: Tensor | None = None,
+    kv_start: Tensor | None = None,
+    k_scale: float | Tensor = 1.0,
+    v_scale: float | Tensor = 1.0,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    num_splits: int | None = None,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
+    backend: str | None = None,
+) -> Any:
+    """Attention over packed sequences: q [Tq, Hq, D], k [Tk, Hkv, D], v [Tk, Hkv, Dv] -> [Tq, Hq, Dv].
+
+    Sequence b owns the tokens from `cu_seqlens[b]` up to `cu_seqlens[b + 1]`.
+    """
+    tensors = {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    return _attend(
+        "varlen", tensors, causal, max_q_len, scale, window, q_start, kv_start, k_scale, v_scale, softcap,
+        alibi_slopes, sinks, return_lse, num_splits, batch_invariant, out, backend,
+    )  # fmt: skip
+
+
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    cu_seqlens_q: Tensor | None = None,
+    *,
+    max_q_len: int | None = None,
+    causal: bool = True,
+    scale: float | None = None,
+    window: tuple[int, int] = (-1, -1),
+    q_start: Tensor | None = None,
+    kv_start: Tensor | None = None,
+    k_scale: float | Tensor = 1.0,
+    v_scale: float | Tensor = 1.0,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    num_splits: int | None = None,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
+    backend: str | None = None,
+) -> Any:
+    """Attention over a paged cache: q [Tq, Hq, D], caches [pages, page_size, Hkv, D or Dv] -> [Tq, Hq, Dv].
+
+    `block_table` [B, max_pages] lists each sequence's pages, and `seq_lens` [B] counts its new tokens too. Without
+    `cu_seqlens_q` each sequence has one query. One call may mix prefill, decode and empty sequences.
+    """
+    tensors = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "block_table": block_table, "seq_lens": seq_lens}
+    if cu_seqlens_q is not None:
+        tensors["cu_seqlens_q"] = cu_seqlens_q
+    return _attend(
+        "paged", tensors, causal, max_q_len, scale, window, q_start, kv_start, k_scale, v_scale, softcap,
+        alibi_slopes, sinks, return_lse, num_splits, batch_invariant, out, backend,
+    )  # fmt: skip
+
+
+def _attend(
+    layout: Layout,
+    tensors: Tensors,
+    causal: bool,
+    max_q_len: int | None,
+    scale: float | None,
+    window: tuple[int, int],
+    q_start: Tensor | None,
+    kv_start: Tensor | None,
+    k_scale: float | Tensor,
+    v_scale: float | Tensor,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    sinks: Tensor | None,
+    return_lse: bool,
+    num_splits: int | None,
+    batch_invariant: bool,
+    out: Tensor | None,
+    backend: str | None,
+) -> Any:
+    optional = {"q_start": q_start, "kv_start": kv_start, "alibi_slopes": alibi_slopes, "sinks": sinks, "out": out}
+    for name, tensor in optional.items():
+        if tensor is not None:
+            tensors[name] = tensor
+    k_scale, v_scale = tensor_or_number(tensors, "k_scale", k_scale), tensor_or_number(tensors, "v_scale", v_scale)
+    _, k, v, *_ = tensors.values()
+    settings = Settings(
+        layout, causal, max_q_len, scale, tuple(window) if isinstance(window, list) else window, k_scale, v_scale,
+        softcap, return_lse, num_splits, batch_invariant, _same_start(k, v),
+    )  # fmt: skip
+    results = _ATTENTION(tensors, settings, backend)
+    return (results["out"], results["lse"]) if return_lse else results["out"]
+
+
+def _same_start(k: Any, v: Any) -> bool:
+    try:
+        # Meta tensors have no address, only an offset into their storage.
+        return k.data_ptr() == v.data_ptr() and (not k.is_meta or k.untyped_storage() is v.untyped_storage())
+    except (AttributeError, RuntimeError):  # no dense tensors, as the op's checks will say
+        return False

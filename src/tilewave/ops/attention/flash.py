@@ -1,0 +1,199 @@
+"""The portable flash-attention kernel: one source for NVIDIA and AMD, for prefill and for decode."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilewave.ops.attention import softmax
+from tilewave.ops.attention.jobs import Batch, Job, Queries, Work, find_job, item_count, query_start, unpack_rows
+from tilewave.ops.attention.results import Results, finish_rows, store_part
+from tilewave.ops.attention.softmax import Scoring
+from tilewave.runtime.device import (
+    LOG2_E,
+    NEG_INF,
+    Rows,
+    clamp,
+    decode,
+    elements,
+    follow_previous_kernel,
+    load_rows,
+    operand,
+    row_start,
+    scaled,
+    store_rows,
+)
+
+
+class Pages(NamedTuple):
+    table: Rows
+    count: tl.tensor
+    size: tl.constexpr
+
+
+class Inputs(NamedTuple):
+    q: Rows
+    k: Rows
+    v: Rows
+    pages: Pages  # or None
+
+
+class Head(NamedTuple):
+    """How the channels are cut, since a tile's sides are powers of two."""
+
+    size: tl.constexpr
+    main: tl.constexpr  # 576 is taken as a main part of 512 and a tail of 64
+    tail: tl.constexpr
+    chunk: tl.constexpr  # if not 0, Q.K is instead summed over chunks of this width, and Q is not kept in registers
+    value_size: tl.constexpr
+    value_block: tl.constexpr  # the output channels of one program
+    v_is_main: tl.constexpr  # V is the main part of K, which is then read once
+
+
+@triton.jit
+def _locate(inputs: Inputs, job: Job, keys: tl.tensor, valid: tl.tensor) -> tl.tuple:
+    """The (outer, token, head) indices of keys in K and V."""
+    if inputs.pages is None:
+        return job.sequence.number, job.sequence.k_begin + keys, job.kv_head
+    else:
+        table = inputs.pages.table
+        entries = row_start(table, (job.sequence.number,)) + (keys // inputs.pages.size) * table.channel_stride
+        if valid is None:  # noqa: SIM108
+            page = tl.load(entries)
+        else:
+            page = tl.load(entries, valid, 0)
+        return clamp(page, 0, inputs.pages.count - 1), keys % inputs.pages.size, job.kv_head
+
+
+@triton.jit
+def _load(
+    tensor: Rows, starts: tl.tensor, valid: tl.tensor, channels: tl.tensor, END: tl.constexpr, dtype: tl.constexpr
+) -> tl.tensor:
+    return operand(load_rows(tensor, starts, valid, channels, END), dtype)
+
+
+@triton.jit
+def _load_head(tensor: Rows, starts: tl.tensor, valid: tl.tensor, head: Head, dtype: tl.constexpr) -> tl.tuple:
+    main = _load(tensor, starts, valid, tl.arange(0, head.main), head.size, dtype)
+    if head.tail == 0:
+        return (main,)
+    else:
+        return main, _load(tensor, starts, valid, tl.arange(0, head.tail) + head.main, head.size, dtype)
+
+
+@triton.jit
+def _attend(
+    state: tl.tuple,
+    q: tl.tuple,
+    queries: Queries,
+    keys: tl.tensor,
+    valid: tl.tensor,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    job: Job,
+    inputs: Inputs,
+    batch: Batch,
+    scoring: Scoring,
+    head: Head,
+) -> tl.tuple:
+    """Fold one step of keys into the state. `valid` is None in the clear steps, which need no mask."""
+    dtype: tl.constexpr = inputs.q.base.dtype.element_ty
+    summed, row_max, row_sum = state
+    place = _locate(inputs, job, keys, valid)
+    k_starts = row_start(inputs.k, place)
+
+    products = tl.zeros([queries.token.shape[0], keys.shape[0]], tl.float32)
+    if head.chunk == 0:
+        k = _load_head(inputs.k, k_starts, valid, head, dtype)
+        for part in tl.static_range(len(k)):
+            products = tl.dot(q[part], tl.trans(k[part]), products, input_precision="ieee")
+    else:
+        # The compiler must not know this bound, or it unrolls the loop and spills. The group is never 0.
+        for first in range(0, tl.minimum(batch.group, 1) * head.size, head.chunk):
+            channels = first + tl.arange(0, head.chunk)
+            q_chunk = _load(inputs.q, q[0], queries.valid, channels, head.size, dtype)
+            k_chunk = _load(inputs.k, k_starts, valid, channels, head.size, dtype)
+            products = tl.dot(q_chunk, tl.trans(k_chunk), products, input_precision="ieee")
+
+    scores, factor = softmax.to_logits(products, scoring, scale, dtype == tl.float32)
+    if scoring.alibi_slopes is not None:
+        slopes = tl.load(row_start(scoring.alibi_slopes, (job.sequence.number, queries.head)))
+        distance = tl.abs((job.sequence.position + queries.token)[:, None] - keys[None, :])
+        scores -= (decode(slopes, tl.float32) * LOG2_E)[:, None] * distance.to(tl.float32)
+    if bias is not None:
+        scores = tl.where(bias == NEG_INF, NEG_INF, scores + tl.maximum(bias * LOG2_E, -3.4e38))
+    if valid is not None:
+        scores = softmax.hide_unseen(scores, batch, job.sequence, queries.token, keys)
+    weights, rescale, row_max, row_sum = softmax.update(scores, factor, row_max, row_sum)
+
+    if head.v_is_main:
+        v = k[0]
+    else:
+        channels = tl.program_id(1) * head.value_block + tl.arange(0, head.value_block)
+        v = _load(inputs.v, row_start(inputs.v, place), valid, channels, head.value_size, dtype)
+    summed = tl.dot(operand(weights, dtype), v, summed * rescale[:, None], input_precision="ieee")
+    return summed, row_max, row_sum
+
+
+@triton.jit
+def _load_bias(mask: Rows, job: Job, queries: Queries, keys: tl.tensor, valid: tl.tensor) -> tl.tensor:
+    pointers = elements(mask, row_start(mask, (job.sequence.number, queries.head, queries.token)), keys)
+    inside = queries.valid[:, None] & valid[None, :]
+    if mask.base.dtype.element_ty == tl.uint8:
+        return tl.where(tl.load(pointers, inside, 0) != 0, 0.0, NEG_INF)
+    else:
+        return tl.where(inside, decode(tl.load(pointers, inside, 0.0), tl.float32), NEG_INF)
+
+
+@triton.jit
+def flash(
+    inputs: Inputs,
+    results: Results,
+    batch: Batch,
+    work: Work,
+    scoring: Scoring,
+    head: Head,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """One job for each program on axis 0. Axis 1 slices the output's channels."""
+    follow_previous_kernel(OVERLAP)
+    item = tl.program_id(0) // batch.kv_heads
+    if item >= item_count(work):
+        return
+    job = find_job(batch, work, item, tl.program_id(0) % batch.kv_heads, ROWS, KEYS)
+    sequence, rows = job.sequence, job.first_row + tl.arange(0, ROWS)
+    queries = unpack_rows(batch, sequence, job.kv_head, rows)
+    q_starts = query_start(inputs.q, sequence, queries)
+    if head.chunk == 0:  # noqa: SIM108
+        q = _load_head(inputs.q, q_starts, queries.valid, head, inputs.q.base.dtype.element_ty)
+    else:
+        q = (q_starts,)
+    scale = scaled(scoring.scale, scoring.k_scale)
+    summed = tl.zeros([ROWS, head.value_block], tl.float32)
+    state = (summed, tl.full([ROWS], NEG_INF, tl.float32), tl.zeros([ROWS], tl.float32))
+
+    clear_steps = 0
+    if scoring.mask is None:
+        clear_steps = job.end_clear - job.first_clear
+        for step in range(job.first_clear, job.end_clear):
+            keys = step * KEYS + tl.arange(0, KEYS)
+            state = _attend(state, q, queries, keys, None, None, scale, job, inputs, batch, scoring, head)
+    for edge in range(job.first_step, job.end_step - clear_steps):
+        keys = tl.where(edge < job.first_clear, edge, edge + clear_steps) * KEYS + tl.arange(0, KEYS)
+        valid = (keys >= sequence.first_key) & (keys < sequence.end_key)
+        if scoring.mask is None:
+            state = _attend(state, q, queries, keys, valid, None, scale, job, inputs, batch, scoring, head)
+        else:
+            bias = _load_bias(scoring.mask, job, queries, keys, valid)
+            if tl.max(bias) > NEG_INF:
+                state = _attend(state, q, queries, keys, valid, bias, scale, job, inputs, batch, scoring, head)
+
+    channels = tl.program_id(1) * head.value_block + tl.arange(0, head.value_block)
+    if job.splits > 1:
+        store_part(results, batch, job, rows, channels, state, ROWS)
+    else:
+        out = state[0] * finish_rows(results, sequence, queries, state[1], state[2])[:, None]
+        starts = query_start(results.out, sequence, queries)
+        store_rows(results.out, starts, queries.valid, channels, head.value_size, out)

@@ -1,0 +1,54 @@
+"""The `triton` back end: launches of the portable kernel."""
+
+import triton.language as tl
+
+from tilewave.ops.attention import planning, tiles
+from tilewave.ops.attention.flash import Head, Inputs, Pages, flash
+from tilewave.ops.attention.problem import Attention
+from tilewave.runtime.device import rows
+from tilewave.runtime.launch import Launch, Plan, ceil_div, options, power_of_two
+from tilewave.target import Target
+
+
+def plan(problem: Attention, target: Target) -> Plan:
+    decode, prefill = tiles.choose(problem, target)
+    return planning.plan(
+        problem, target, kernel("decode", problem, target, decode), kernel("prefill", problem, target, prefill)
+    )
+
+
+def kernel(name: str, problem: Attention, target: Target, tile: tiles.Tile) -> planning.Kernel:
+    main, tail = cut_head(problem.head_size, least=16)
+    value_block = min(max(16, power_of_two(problem.value_size)), tile.values)
+    chunk = tile.chunk if tile.chunk < problem.head_size else 0
+    v_is_main = problem.v_in_k and not chunk and problem.value_size <= main == value_block
+    head = Head(*map(tl.constexpr, (problem.head_size, main, tail, chunk, problem.value_size, value_block, v_is_main)))
+    inputs = Inputs(rows(problem.q), rows(problem.k), rows(problem.v), pages(problem))
+
+    def launch(share: planning.Share) -> Launch:
+        grid = (share.work.capacity * problem.kv_heads, ceil_div(problem.value_size, value_block))
+        arguments = (inputs, share.results, share.batch, share.work, share.scoring, head, tile.rows, tile.keys)
+        return Launch(
+            name,
+            flash,
+            grid,
+            (*arguments, target.overlaps_launches),
+            options(target, tile.warps, tile.stages),
+            str(tile),
+            multiplies=problem.q.dtype.itemsize == 2,
+        )
+
+    return planning.Kernel(tile.rows, tile.keys, tile.resident, launch)
+
+
+def pages(problem: Attention) -> Pages | None:
+    if problem.layout != "paged":
+        return None
+    return Pages(rows(problem.given["block_table"], vector=1), problem.k.shape[0], tl.constexpr(problem.k.shape[1]))
+
+
+def cut_head(size: int, least: int) -> tuple[int, int]:
+    """Two powers of two, each `least` or more, that cover a head with little padding. The second may be 0."""
+    whole = max(least, power_of_two(size))
+    tail = max(least, power_of_two(size - whole // 2))
+    return (whole // 2, tail) if tail < whole // 2 else (whole, 0)

@@ -1,0 +1,199 @@
+"""An attention call as one checked problem: dense, packed and paged inputs are ways to address it."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from tilewave.errors import InvalidTypeError, InvalidValueError
+from tilewave.runtime.arguments import integer, number, within
+from tilewave.runtime.buffer import FLOATS, FP8, INDICES, Buffer
+from tilewave.runtime.dispatch import Buffers, Tensors
+
+Layout = Literal["dense", "varlen", "paged"]
+
+MAX_HEAD_SIZE = 576
+MAX_TOKENS = 2**28  # positions and window edges then fit in 32 bits
+MAX_ROWS = 2**30  # query tokens x query heads
+MAX_SPLITS = 256
+UNBOUNDED = 2**30  # a window edge that hides nothing
+
+
+class Settings(NamedTuple):
+    """The arguments that are not tensors, as the caller gave them."""
+
+    layout: Layout
+    causal: bool
+    max_q_len: Any
+    scale: Any
+    window: Any
+    k_scale: Any
+    v_scale: Any
+    softcap: Any
+    return_lse: bool
+    num_splits: Any
+    batch_invariant: bool
+    v_starts_at_k: bool
+
+
+@dataclass(frozen=True)
+class Attention:
+    """q, k, v and out are [outer, token, head, channel]. `outer` is the sequence, the page, or 1 for packed tokens."""
+
+    layout: Layout
+    batch: int
+    q: Buffer
+    k: Buffer
+    v: Buffer
+    out: Buffer
+    lse: Buffer | None  # [outer, token, head]
+    given: Buffers  # the optional tensors by argument name; mask is [B, Hq, Sq, Sk] and alibi_slopes [B, Hq]
+    results: list[Buffer]
+    max_keys: int  # the most that one sequence can have
+    max_q_len: int | None
+    left: int
+    right: int
+    scale: float  # includes a k_scale that is a number
+    v_scale: float
+    softcap: float
+    num_splits: int | None
+    batch_invariant: bool
+    v_in_k: bool  # V is K's leading channels
+
+    @property
+    def kv_heads(self) -> int:
+        return self.k.shape[2]
+
+    @property
+    def group(self) -> int:
+        """Query heads for each KV head."""
+        return self.q.shape[2] // self.kv_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.q.shape[3]
+
+    @property
+    def value_size(self) -> int:
+        return self.v.shape[3]
+
+    @property
+    def packed_queries(self) -> bool:
+        return "cu_seqlens_q" in self.given
+
+
+def check(buffers: Buffers, settings: Settings) -> Attention:
+    layout, given = settings.layout, dict(buffers)
+    q, k, v = _check_qkv(given, layout)
+    heads = q.shape[-2]
+    out = given.pop("out", None) or Buffer.new("out", (*q.shape[:-1], v.shape[-1]), q.dtype)
+    out.expect([q.dtype], *q.shape[:-1], v.shape[-1]).writable()
+    lse = Buffer.new("lse", q.shape[:-1], torch.float32) if settings.return_lse else None
+    results = [out, lse] if lse else [out]
+
+    batch = q.shape[0]
+    if cu_q := given.get("cu_seqlens_q"):
+        batch = cu_q.expect(INDICES, "batch + 1").shape[0] - 1
+        if batch < 0:
+            raise InvalidValueError("cu_seqlens_q is empty; it must hold batch + 1 offsets, from 0")
+    if layout != "dense":
+        axis = 0 if cu_q else 1
+        q, out, lse = q.unsqueeze(axis), out.unsqueeze(axis), lse and lse.unsqueeze(axis)
+    if layout == "varlen":
+        given["cu_seqlens_k"].expect(INDICES, batch + 1)
+        k, v = k.unsqueeze(0), v.unsqueeze(0)
+    max_keys = k.shape[1]
+    if layout == "paged":
+        if k.shape[1] == 0:
+            raise InvalidValueError(f"k_cache has shape {list(k.shape)}; its page size must be at least 1")
+        table = given["block_table"].expect(INDICES, batch, "max_pages")
+        max_keys = min(table.shape[1] * k.shape[1], MAX_TOKENS) if k.shape[0] else 0
+    if max(q.shape[1], max_keys) > MAX_TOKENS or q.shape[0] * q.shape[1] * heads > MAX_ROWS:
+        raise InvalidValueError(
+            f"q has shape {list(buffers['q'].shape)} and k holds {max_keys} tokens; the limits are {MAX_TOKENS} tokens "
+            f"and {MAX_ROWS} query tokens x heads"
+        )
+    _check_options(given, batch, heads, q.shape[1], max_keys)
+
+    left, right = _check_window(settings.window)
+    scale = q.shape[3] ** -0.5 if settings.scale is None else number("scale", settings.scale)
+    hint, splits = settings.max_q_len, settings.num_splits
+    return Attention(
+        layout=layout,
+        batch=batch,
+        q=q,
+        k=k,
+        v=v,
+        out=out,
+        lse=lse,
+        given=given,
+        results=results,
+        max_keys=max_keys,
+        max_q_len=None if hint is None else integer("max_q_len", hint),
+        left=left,
+        right=0 if settings.causal else right,
+        scale=scale * number("k_scale", settings.k_scale),
+        v_scale=number("v_scale", settings.v_scale),
+        softcap=number("softcap", settings.softcap, least=0),
+        num_splits=None if splits is None else integer("num_splits", splits, least=1, most=MAX_SPLITS),
+        batch_invariant=bool(settings.batch_invariant),
+        v_in_k=settings.v_starts_at_k and (k.strides, k.dtype) == (v.strides, v.dtype) and v.shape[3] <= k.shape[3],
+    )
+
+
+def _check_qkv(given: dict[str, Buffer], layout: Layout) -> tuple[Buffer, Buffer, Buffer]:
+    q = given.pop("q")
+    k, v = (given.pop("k_cache"), given.pop("v_cache")) if layout == "paged" else (given.pop("k"), given.pop("v"))
+    q.expect(FLOATS, *(["batch"] if layout == "dense" else []), "tokens", "heads", "head_size")
+    leading = {"dense": (q.shape[0], "keys"), "varlen": ("keys",), "paged": ("pages", "page_size")}[layout]
+    k.expect([q.dtype, FP8], *leading, "kv_heads", q.shape[-1])
+    v.expect([q.dtype, FP8], *k.shape[:-1], "value_size")
+    for buffer in (q, v):
+        size = buffer.shape[-1]
+        if size % 8 or not 8 <= size <= MAX_HEAD_SIZE:
+            raise InvalidValueError(
+                f"{buffer.name} has head size {size}; it must be a multiple of 8 from 8 to {MAX_HEAD_SIZE}"
+            )
+    heads, kv_heads = q.shape[-2], k.shape[-2]
+    if heads == 0 or kv_heads == 0 or heads % kv_heads:
+        raise InvalidValueError(f"q has {heads} heads; that must be a whole multiple of {k.name}'s {kv_heads} heads")
+    return q, k, v
+
+
+def _check_options(given: dict[str, Buffer], batch: int, heads: int, queries: int, keys: int) -> None:
+    for name, buffer in given.items():
+        if name in ("seq_lens", "q_start", "kv_start"):
+            buffer.expect(INDICES, batch)
+        elif name == "sinks":
+            buffer.expect(FLOATS, heads)
+        elif name == "alibi_slopes":
+            shape = (heads,) if buffer.ndim == 1 else (batch, heads)
+            given[name] = buffer.expect(FLOATS, *shape).broadcast_to((batch, heads))
+        elif name == "mask":
+            given[name] = buffer.expect([torch.bool, *FLOATS]).broadcast_to((batch, heads, queries, keys))
+        elif name in ("k_scale", "v_scale"):
+            buffer.one_element()
+
+
+def _check_window(window: Any) -> tuple[int, int]:
+    if not isinstance(window, tuple) or len(window) != 2:
+        raise InvalidTypeError(f"window is {window!r}; it must be a pair (left, right), with -1 for unbounded")
+    left, right = (integer("window", edge, least=-1) for edge in window)
+    return UNBOUNDED if left < 0 else min(left, UNBOUNDED), UNBOUNDED if right < 0 else min(right, UNBOUNDED)
+
+
+def check_values(problem: Attention, tensors: Tensors) -> None:
+    """The checks that must wait for the device."""
+    for name, total in (("cu_seqlens_q", problem.q.shape[1]), ("cu_seqlens_k", problem.k.shape[1])):
+        if name in tensors:
+            within(name, tensors[name], 0, total)
+            if bool((tensors[name].diff() < 0).any()):
+                raise InvalidValueError(f"{name} is {tensors[name].tolist()}; its offsets must not decrease")
+    if "seq_lens" in tensors:
+        within("seq_lens", tensors["seq_lens"], 0, problem.max_keys)
+    if "kv_start" in tensors:
+        within("kv_start", tensors["kv_start"], 0, MAX_TOKENS)
+    if "block_table" in tensors:
+        table, (pages, page_size) = tensors["block_table"], problem.k.shape[:2]
+        in_use = torch.arange(table.shape[1], device=table.device) * page_size < tensors["seq_lens"][:, None]
+        within("block_table", table[in_use], 0, pages - 1)

@@ -1,0 +1,88 @@
+"""The kernel that cuts a ragged batch into items of even size, from the lengths as they are on the device.
+
+Nothing about the lengths is fixed at launch, so one captured graph stays fast for any mix of sequences.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilewave.ops.attention.jobs import HEADER, ITEM_COUNT, Batch, Work, read_sequence
+from tilewave.runtime.device import clamp, follow_previous_kernel
+
+BLOCK = tl.constexpr(128)  # sequences looked at in one step
+
+
+class Rule(NamedTuple):
+    """Which sequences a kernel takes, and how their keys are split."""
+
+    min_rows: tl.tensor
+    max_rows: tl.tensor
+    tile_rows: tl.tensor
+    step_keys: tl.tensor
+    min_splits: tl.tensor
+    min_steps: tl.tensor  # in a split
+    even_items: tl.tensor  # the items to aim for when all sequences are about as long; 0: look at each one alone
+    ragged_items: tl.tensor  # and when they are not, which takes smaller items to finish together
+
+
+@triton.jit
+def _extent(batch: Batch, rule: Rule, number: tl.tensor) -> tl.tuple:
+    """The tiles of the sequences that the rule takes, and about how many steps each tile has."""
+    sequence = read_sequence(batch, tl.minimum(number, batch.size - 1))
+    taken = (number < batch.size) & (sequence.rows >= rule.min_rows) & (sequence.rows <= rule.max_rows)
+    window = batch.left.to(tl.int64) + batch.right + rule.tile_rows
+    keys = clamp(window, 0, sequence.end_key - sequence.first_key)
+    return tl.where(taken, tl.cdiv(sequence.rows, rule.tile_rows), 0), tl.where(taken, tl.cdiv(keys, rule.step_keys), 0)
+
+
+@triton.jit
+def _splits(work: Work, rule: Rule, steps: tl.tensor, total: tl.tensor, aim: tl.tensor) -> tl.tensor:
+    splits = steps // rule.min_steps
+    share = tl.minimum(steps.to(tl.int64) * aim // tl.maximum(total, 1), splits).to(tl.int32)
+    return clamp(tl.where(aim > 0, share, splits), rule.min_splits, work.max_splits)
+
+
+@triton.jit
+def _place(batch: Batch, work: Work, rule: Rule, number: tl.tensor) -> None:
+    """Write one sequence's items into the table, behind those of every sequence whose items are longer."""
+    total, all_tiles, longest = tl.zeros([], tl.int64), tl.zeros([], tl.int64), 0
+    for first in range(0, batch.size, BLOCK):
+        tiles, steps = _extent(batch, rule, first + tl.arange(0, BLOCK))
+        total += tl.sum(tiles.to(tl.int64) * steps)
+        all_tiles += tl.sum(tiles.to(tl.int64))
+        longest = tl.maximum(longest, tl.max(steps))
+    aim = tl.where(8 * all_tiles * longest <= 9 * total, rule.even_items, rule.ragged_items)
+
+    own_tiles, own_steps = _extent(batch, rule, number)
+    own_splits = _splits(work, rule, own_steps, total, aim)
+    own_length = own_steps // own_splits
+    before, count = tl.zeros([], tl.int64), tl.zeros([], tl.int64)
+    for first in range(0, batch.size, BLOCK):
+        others = first + tl.arange(0, BLOCK)
+        tiles, steps = _extent(batch, rule, others)
+        splits = _splits(work, rule, steps, total, aim)
+        items, length = tiles.to(tl.int64) * splits, steps // splits
+        before += tl.sum(tl.where((length > own_length) | ((length == own_length) & (others < number)), items, 0))
+        count += tl.sum(items)
+
+    # Only overlapping offsets can ask for more than the capacity. Such a batch gets no work at all.
+    fits = count <= work.capacity
+    own_items = tl.where(fits, own_tiles * own_splits, 0)
+    tl.store(work.table + HEADER + 2 * number, before.to(tl.int32))
+    tl.store(work.table + HEADER + 2 * number + 1, tl.where(own_items > 0, own_splits, 0))
+    for first in range(0, own_items, BLOCK):
+        offsets = first + tl.arange(0, BLOCK)
+        tl.store(work.table + HEADER + 2 * batch.size + before + offsets, number, offsets < own_items)
+    if number == 0:
+        tl.store(work.table + ITEM_COUNT, tl.where(fits, count, 0).to(tl.int32))
+
+
+@triton.jit
+def schedule(batch: Batch, works: tl.tuple, rules: tl.tuple, OVERLAP: tl.constexpr) -> None:
+    """One program for each sequence and each of the two attention kernels."""
+    follow_previous_kernel(OVERLAP)
+    for kernel in tl.static_range(len(works)):
+        if (tl.program_id(1) == kernel) & (works[kernel].planned != 0):
+            _place(batch, works[kernel], rules[kernel], tl.program_id(0))

@@ -1,0 +1,69 @@
+"""The public calls that write to the paged cache."""
+
+from torch import Tensor
+
+from tilewave.ops.cache import eager
+from tilewave.ops.cache.problem import Write, check, check_values
+from tilewave.ops.rope.problem import table_for
+from tilewave.ops.rope.spec import Rope
+from tilewave.runtime.arguments import tensor_or_number
+from tilewave.runtime.dispatch import Op, Tensors
+
+_KERNELS = {"triton": "tilewave.ops.cache.portable"}
+_WRITE = Op("write_kv", check, _KERNELS, eager.run, check_values)
+_ROPE_AND_WRITE = Op("rope_and_write_kv", check, _KERNELS, eager.run, check_values)
+
+
+def write_kv(
+    k: Tensor,
+    v: Tensor | None,
+    k_cache: Tensor,
+    v_cache: Tensor | None,
+    slots: Tensor,
+    *,
+    k_scale: float | Tensor = 1.0,
+    v_scale: float | Tensor = 1.0,
+    backend: str | None = None,
+) -> None:
+    """Store k and v [T, Hkv, D] in caches [pages, page_size, Hkv, D], divided by their scales.
+
+    `slots` [T] holds page * page_size + offset, or -1 to skip a token. v and v_cache are None for a latent cache.
+    """
+    _write(_WRITE, {"k": k, "k_cache": k_cache, "slots": slots}, v, v_cache, None, k_scale, v_scale, backend)
+
+
+def rope_and_write_kv(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | None,
+    positions: Tensor,
+    spec: Rope,
+    k_cache: Tensor,
+    v_cache: Tensor | None,
+    slots: Tensor,
+    *,
+    k_scale: float | Tensor = 1.0,
+    v_scale: float | Tensor = 1.0,
+    backend: str | None = None,
+) -> Tensor:
+    """Rotate q and k, store k and v as `write_kv` does, and return the rotated q. No input changes but the caches."""
+    tensors = {"q": q, "k": k, "k_cache": k_cache, "slots": slots, "positions": positions, "table": table_for(spec, q)}
+    return _write(_ROPE_AND_WRITE, tensors, v, v_cache, spec, k_scale, v_scale, backend)["out"]
+
+
+def _write(
+    op: Op[Write],
+    tensors: Tensors,
+    v: Tensor | None,
+    v_cache: Tensor | None,
+    spec: Rope | None,
+    k_scale: float | Tensor,
+    v_scale: float | Tensor,
+    backend: str | None,
+) -> Tensors:
+    if v is not None:
+        tensors["v"] = v
+    if v_cache is not None:
+        tensors["v_cache"] = v_cache
+    settings = (spec, tensor_or_number(tensors, "k_scale", k_scale), tensor_or_number(tensors, "v_scale", v_scale))
+    return op(tensors, settings, backend)

@@ -1,0 +1,42 @@
+"""The `torch` back end of the cache writers."""
+
+import torch
+from torch import Tensor
+
+from tilewave.ops.cache.problem import Store, Write
+from tilewave.ops.rope.eager import angles, rotate
+from tilewave.runtime.buffer import FP8
+from tilewave.runtime.dispatch import Tensors
+
+
+def run(problem: Write, tensors: Tensors) -> None:
+    k, slots = tensors["k"], tensors["slots"]
+    if problem.rotation:
+        cos_sin = angles(problem.rotation, tensors)
+        rotate(tensors["q"], tensors["out"], problem.rotation, cos_sin)
+        k = torch.empty_like(k, dtype=torch.float32)
+        rotate(tensors["k"], k, problem.rotation, cos_sin)
+    if not len(slots) or not problem.slot_count:
+        return
+
+    # Dropping the skipped tokens would wait for the device, so each repeats the write of a token that is kept.
+    # If none is, slot 0 gets its own contents back.
+    kept, token = (slots >= 0) & (slots < problem.slot_count), None
+    if not (slots.is_cpu and kept.all()):
+        token = torch.where(kept, torch.arange(len(slots), device=slots.device), kept.int().argmax())
+        slots = torch.where(kept.any(), slots[token], 0)
+    place = slots // problem.page_size, slots % problem.page_size
+    for store, source in ((problem.k, k), (problem.v, tensors.get("v"))):
+        if store is not None and source is not None:
+            cache, values = tensors[store.cache.name], _stored(store, source, tensors)
+            if cache.dtype == FP8:  # which few of PyTorch's ops take
+                cache, values = cache.view(torch.uint8), values.view(torch.uint8)
+            cache[place] = values if token is None else torch.where(kept.any(), values[token], cache[0, 0])
+
+
+def _stored(store: Store, source: Tensor, tensors: Tensors) -> Tensor:
+    if store.scale_tensor:
+        source = source.float() / tensors[store.scale_tensor.name].float().reshape(())
+    elif store.scale != 1:
+        source = source.float() / source.new_full((), store.scale, dtype=torch.float32)
+    return (source.clamp(-448, 448) if store.cache.dtype == FP8 else source).to(store.cache.dtype)

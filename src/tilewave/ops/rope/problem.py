@@ -1,0 +1,110 @@
+"""A rotation, checked, and the table of frequencies that both back ends read.
+
+A frequency is held as a 64-bit fraction of a turn. Its product with a position wraps at whole turns, so the angle is
+exact at any position without float64.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewave.errors import InvalidTypeError, InvalidValueError
+from tilewave.ops.rope.spec import Rope, axis, frequency, gain, pair_count
+from tilewave.runtime.buffer import FLOATS, INDICES, Buffer
+from tilewave.runtime.dispatch import Buffers
+
+MAX_CHANNELS = 2048
+
+
+@dataclass(frozen=True)
+class Rotation:
+    positions: Buffer  # [axes, ..., T]
+    table: Buffer
+    pairs: int
+    neighbours: bool  # pair i is channels (2i, 2i + 1), not (i, i + pairs)
+    gain: float
+    inverse: bool
+
+
+@dataclass(frozen=True)
+class Rotate:
+    x: Buffer
+    out: Buffer
+    rotation: Rotation
+
+    @property
+    def results(self) -> list[Buffer]:
+        return [self.out]
+
+
+def check(buffers: Buffers, settings: tuple[Rope, bool]) -> Rotate:
+    x = buffers["x"].expect(FLOATS)
+    if x.ndim < 3:
+        raise InvalidValueError(f"x has shape {list(x.shape)}; it must be [..., tokens, heads, head_size]")
+    out = buffers.get("out") or Buffer.new("out", x.shape, x.dtype)
+    return Rotate(x, out.expect([x.dtype], *x.shape).writable(), check_rotation(buffers, x, *settings))
+
+
+def check_rotation(buffers: Buffers, x: Buffer, spec: Rope, inverse: bool = False) -> Rotation:
+    pairs, size, tokens = pair_count(spec), x.shape[-1], x.shape[:-2]
+    if spec.mode == "vision" and size != 2 * pairs:
+        raise InvalidValueError(
+            f"{x.name} has head size {size}; in vision mode it must be twice spec.dims, {2 * pairs}"
+        )
+    if not 2 * pairs <= size <= MAX_CHANNELS:
+        raise InvalidValueError(
+            f"{x.name} has head size {size}; it must be from spec.dims, {spec.dims}, to {MAX_CHANNELS}"
+        )
+    positions = buffers["positions"].expect(INDICES)
+    if positions.shape[-1:] != tokens[-1:]:
+        raise InvalidValueError(
+            f"positions has shape {list(positions.shape)}; it must end in {x.name}'s {tokens[-1]} tokens"
+        )
+    if spec.sections is None:
+        positions = positions.broadcast_to(tokens).unsqueeze(0)
+    else:
+        used = max(axis(spec, pair) % 3 for pair in range(pairs)) + 1
+        if positions.ndim < 2 or not used <= positions.shape[0] <= 4:
+            raise InvalidValueError(
+                f"positions has shape {list(positions.shape)}; with sections it must be [axes, ..., {tokens[-1]}], "
+                f"with {used} to 4 axes"
+            )
+        one = replace(positions, shape=positions.shape[1:], strides=positions.strides[1:]).broadcast_to(tokens)
+        positions = replace(one, shape=(positions.shape[0], *tokens), strides=(positions.strides[0], *one.strides))
+    return Rotation(
+        positions, buffers["table"], pairs, spec.mode == "normal", gain(spec) ** (-1 if inverse else 1), bool(inverse)
+    )
+
+
+_captured: list[Tensor] = []  # a graph keeps only addresses, so its tables must never be freed
+
+
+def table_for(spec: Rope, x: Any) -> Tensor:
+    """int64 [2, pairs] on x's device: each pair's frequency, and its axis."""
+    if not isinstance(spec, Rope):
+        raise InvalidTypeError(f"spec is {type(spec).__name__}; it must be a tw.Rope")
+    device = x.device if isinstance(x, Tensor) else torch.device("cpu")
+    homes = _tables(spec)
+    capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    if (table := homes.get(device)) is None:
+        host = homes[torch.device("cpu")]
+        host = host.pin_memory() if device.type == "cuda" else host
+        table = host.to(device, non_blocking=True)
+        if capturing:  # that copy happens only when the graph is replayed
+            _captured.append(host)
+        else:
+            homes[device] = table
+    if capturing:
+        _captured.append(table)
+    return table
+
+
+@lru_cache(maxsize=256)
+def _tables(spec: Rope) -> dict[torch.device, Tensor]:
+    pairs, host = range(pair_count(spec)), torch.device("cpu")
+    turns = [(round(frequency(spec, pair) / (2 * math.pi) * 2**64) + 2**63) % 2**64 - 2**63 for pair in pairs]
+    return {host: torch.tensor([turns, [axis(spec, pair) for pair in pairs]], dtype=torch.int64, device=host)}

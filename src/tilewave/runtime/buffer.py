@@ -1,0 +1,98 @@
+"""What checking and planning may know of a tensor: everything but its address and contents."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Self
+
+import torch
+
+from tilewave.errors import InvalidTypeError, InvalidValueError
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+INDICES = (torch.int32, torch.int64)
+FP8 = torch.float8_e4m3fn
+
+VECTOR_BYTES = 16  # the widest load, and the alignment that Triton asks about
+
+
+@dataclass(frozen=True)
+class Buffer:
+    name: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    aligned: bool = True
+
+    @classmethod
+    def of(cls, name: str, tensor: torch.Tensor) -> Self:
+        # The stride of an axis of length 1 is never used, and must not spoil the alignment of the others.
+        strides = tuple(0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return cls(name, tuple(tensor.shape), strides, tensor.dtype, tensor.data_ptr() % VECTOR_BYTES == 0)
+
+    @classmethod
+    def new(cls, name: str, shape: Sequence[int], dtype: torch.dtype) -> Self:
+        """A contiguous buffer that the call allocates: a result, or scratch."""
+        return cls(name, tuple(shape), tuple(prod(shape[axis + 1 :]) for axis in range(len(shape))), dtype)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def vector(self) -> int:
+        """A count of elements that divides the start of every row: a whole 16-byte load, if the layout allows."""
+        width = VECTOR_BYTES // self.dtype.itemsize
+        while width > 1 and any(stride % width for stride in self.strides[:-1]):
+            width //= 2
+        return width
+
+    def unsqueeze(self, axis: int) -> Self:
+        shape, strides = self.shape, self.strides
+        return replace(self, shape=(*shape[:axis], 1, *shape[axis:]), strides=(*strides[:axis], 0, *strides[axis:]))
+
+    def broadcast_to(self, shape: Sequence[int]) -> Self:
+        sizes = zip(reversed(self.shape), reversed(shape), strict=False)
+        if self.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
+            raise InvalidValueError(f"{self.name} has shape {list(self.shape)}; it must broadcast to {list(shape)}")
+        return replace(self, shape=tuple(shape), strides=(0,) * (len(shape) - self.ndim) + self.strides)
+
+    def expect(self, dtypes: Collection[torch.dtype], *shape: int | str) -> Self:
+        """Check the type and, if one is given, the shape, where a word stands for any size."""
+        if self.dtype not in dtypes:
+            wanted = " or ".join(dict.fromkeys(map(type_name, dtypes)))
+            raise InvalidTypeError(f"{self.name} has type {type_name(self.dtype)}; it must be {wanted}")
+        sizes = zip(self.shape, shape, strict=False)
+        if shape and (self.ndim != len(shape) or any(isinstance(want, int) and want != got for got, want in sizes)):
+            wanted = ", ".join(map(str, shape))
+            raise InvalidValueError(f"{self.name} has shape {list(self.shape)}; it must be [{wanted}]")
+        return self
+
+    def one_element(self) -> Self:
+        if self.expect(FLOATS).numel != 1:
+            raise InvalidValueError(
+                f"{self.name} has shape {list(self.shape)}; it must be a number or hold one element"
+            )
+        return self
+
+    def writable(self) -> Self:
+        if self.numel and any(size > 1 and stride == 0 for size, stride in zip(self.shape, self.strides, strict=True)):
+            raise InvalidValueError(f"{self.name} is an expanded view; it is written to, so it needs its own elements")
+        return self
+
+    # With the two methods below, Triton's binder takes a Buffer for the tensor that it describes.
+
+    def data_ptr(self) -> int:
+        return 0 if self.aligned else 1
+
+    def ptr_range(self) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return (last + 1) * self.dtype.itemsize if self.numel else 0
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

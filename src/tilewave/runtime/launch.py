@@ -1,0 +1,59 @@
+"""Kernel launches as plain data. A call runs them, `explain` prints them, and the audit compiles them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+from tilewave.runtime.buffer import Buffer
+from tilewave.target import Target
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel with its grid and arguments, in which Buffers stand for tensors.
+
+    A launch with an empty grid is compiled and not run. A plan lists the kernels that other lengths would need that
+    way, so that nothing compiles after the first call.
+    """
+
+    name: str
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]
+    options: Mapping[str, Any]
+    detail: str = ""  # the tile, in words
+    multiplies: bool = False  # whether its code must hold matrix instructions
+
+    @property
+    def runs(self) -> bool:
+        return prod(self.grid) > 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    launches: list[Launch]
+    scratch: list[Buffer] = field(default_factory=list)
+
+
+def options(target: Target, warps: int, stages: int = 1) -> dict[str, Any]:
+    """Compiler options for a kernel that begins with `device.follow_previous_kernel`."""
+    common = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+    return common | ({"launch_pdl": True} if target.overlaps_launches else {})
+
+
+def map_arguments(change: Callable[[Any], Any], argument: Any) -> Any:
+    """Apply `change` to each leaf of a kernel argument, keeping its (named) tuples."""
+    if not isinstance(argument, tuple):
+        return change(argument)
+    members = [map_arguments(change, member) for member in argument]
+    return type(argument)(*members) if hasattr(argument, "_fields") else tuple(members)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(n: int) -> int:
+    """The least power of two that is at least n."""
+    return 1 << max(n - 1, 0).bit_length()

@@ -1,0 +1,109 @@
+"""What only a real device can show: graphs, waiting, compiling, memory and races."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from support import DEVICE, assert_passes, ints, randn
+
+import tilewave as tw
+from tilewave.errors import FallbackWarning
+from tilewave.ops.attention import reference
+from tilewave.ops.attention.cases import AttentionCase
+from tilewave.ops.cache.cases import WriteCase
+from tilewave.ops.case import nmse
+from tilewave.ops.merge.cases import MergeCase
+from tilewave.ops.rope.cases import RopeCase
+
+pytestmark = pytest.mark.gpu
+
+MIXED = AttentionCase("paged", ((1, 3000), (300, 1000), (4, 77), (0, 5)), lse=True)
+EVERY_OP = [
+    MIXED,
+    replace(MIXED, layout="varlen"),
+    replace(MIXED, layout="dense", lengths=((200, 700), (200, 300))),
+    RopeCase((9, 4, 64), tw.Rope(64, base=777.0)),
+    WriteCase(),
+    WriteCase(tw.Rope(64)),
+    MergeCase((5, 20)),
+]
+
+
+@pytest.mark.parametrize("case", EVERY_OP, ids=lambda case: case.op)
+def test_no_call_waits_for_the_device(case, backend):
+    trial = case.build(DEVICE)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        trial.run(backend)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    graph = torch.cuda.CUDAGraph()  # and a capture fails on any wait that PyTorch does not know of
+    with torch.cuda.graph(graph):
+        result = trial.run(backend)
+    graph.replay()
+    assert trial.error(result) <= trial.limit
+
+
+def test_one_graph_serves_any_lengths(backend):
+    q, k, v = randn(200, 8, 64), randn(600, 16, 2, 64, seed=1), randn(600, 16, 2, 64, seed=2)
+    table, seq_lens, cu_q = torch.randperm(600, device=DEVICE).int().view(3, 200), ints(1, 1, 198), ints(0, 1, 2, 200)
+    tw.paged_attention(q, k, v, table, seq_lens, cu_q, backend=backend)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = tw.paged_attention(q, k, v, table, seq_lens, cu_q, backend=backend)
+    for offsets, lengths in (
+        ((0, 1, 2, 3), (3200, 1, 900)),
+        ((0, 150, 150, 200), (150, 7, 3000)),
+        ((0, 3, 4, 90), (9, 0, 86)),
+    ):
+        cu_q.copy_(ints(*offsets))
+        seq_lens.copy_(ints(*lengths))
+        graph.replay()
+        parts = [
+            reference.attend(
+                q[offsets[b] : offsets[b + 1]], *(t[table[b]].flatten(0, 1)[:n] for t in (k, v)), causal=True
+            )[0]
+            for b, n in enumerate(lengths)
+        ]
+        assert nmse(out[: offsets[-1]], torch.cat(parts)) < 1e-6
+
+
+@pytest.mark.parametrize("layout", ["dense", "varlen", "paged"])
+def test_lengths_and_ratio_compile_nothing(layout, backend, monkeypatch):
+    import triton
+
+    assert_passes(replace(MIXED, layout=layout, lengths=((1, 1), (1, 2))), backend)
+    monkeypatch.setattr(triton, "compile", lambda *args, **kwargs: pytest.fail("a kernel was compiled"))
+    for queries, keys, heads, batch in ((1, 16, 2, 2), (16, 4096, 32, 3), (333, 1000, 6, 16), (2, 20000, 142, 2)):
+        lengths = tuple((queries, keys + b) for b in range(batch))
+        assert_passes(replace(MIXED, layout=layout, lengths=lengths, heads=heads), backend)
+
+
+def test_memory_does_not_grow_with_queries_times_keys(backend):
+    q = randn(1, 32768, 2, 64)
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    tw.attention(q, q, q, causal=True, return_lse=True, backend=backend)
+    assert torch.cuda.max_memory_allocated() - before < 2**27  # the scores would take 2**33
+
+
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_results_repeat_bit_for_bit(size, backend):
+    lengths = ((1, 9000), (1500, 2777), (3, 640), (700, 700), *((1, 50 * n) for n in range(30)))
+    trial = replace(MIXED, lengths=lengths, heads=32, kv_heads=8, size=size).build(DEVICE)
+    first = trial.run(backend)
+    assert trial.error(first) <= trial.limit
+    for _ in range(2 if backend == "torch" else 200):
+        assert all(map(torch.equal, trial.run(backend), first))
+
+
+def test_float32_ignores_the_tf32_setting(backend, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    assert_passes(replace(MIXED, dtype=torch.float32), backend)
+
+
+def test_falling_back_warns_once(monkeypatch, recwarn):
+    monkeypatch.setattr("tilewave.target.installed", lambda index: None)
+    for tokens in (123, 124):
+        tw.attention(*[randn(1, tokens, 1, 8)] * 3)
+    assert ["no matrix unit" in str(w.message) for w in recwarn if w.category is FallbackWarning] == [True]

@@ -1,0 +1,51 @@
+"""ggml's own outputs."""
+
+import pytest
+import torch
+from support import DEVICE, vector_arrays, vector_cases
+
+import tilewave as tw
+from tilewave.ops.case import nmse
+
+MODES = {0: "normal", 2: "neox", 8: "mrope", 24: "vision", 40: "imrope"}
+LIMITS = {torch.float16: 1e-6, torch.bfloat16: 1e-4, torch.float32: 1e-10}
+UNQUANTIZED = [case for case in vector_cases("attention") if {case["k_type"], case["v_type"]} <= {"f16", "f8_e4m3"}]
+
+
+@pytest.mark.parametrize("case", vector_cases("rope"), ids=lambda case: case["id"])
+def test_rope(case, backend):
+    arrays = vector_arrays(case)
+    spec = tw.Rope(
+        case["n_dims"],
+        mode=MODES[case["mode"]],
+        base=case["freq_base"],
+        original_context=case["n_ctx_orig"],
+        freq_factors=arrays.get("freq_factors"),
+        **{key: case[key] for key in ("freq_scale", "ext_factor", "attn_factor", "beta_fast", "beta_slow", "sections")},
+    )
+    assert nmse(tw.rope(arrays["x"], arrays["pos"], spec, backend=backend), arrays["out"]) <= case["max_nmse"]
+
+
+def ggml_slopes(heads, max_bias):
+    whole = 1 << (heads.bit_length() - 1)
+    steps = [head + 1 if head < whole else head - whole + 0.5 for head in range(heads)]
+    return torch.tensor([2 ** (-max_bias * step / whole) for step in steps], device=DEVICE)
+
+
+@pytest.mark.parametrize("dtype", LIMITS, ids=str)
+@pytest.mark.parametrize("case", UNQUANTIZED, ids=lambda case: case["id"])
+def test_attention(case, dtype, backend):
+    arrays, slopes = vector_arrays(case), ggml_slopes(case["q_heads"], case["max_bias"])
+    q, k, v = (
+        (arrays[name].view(torch.float8_e4m3fn) if arrays[name].dtype == torch.uint8 else arrays[name].to(dtype))[None]
+        for name in "qkv"
+    )
+    if case["v_from_k"]:
+        v = k[..., : case["v_dim"]]
+    options = {"scale": case["scale"], "softcap": case["softcap"], "sinks": arrays.get("sinks")}
+    if case["mask"] in ("random", "empty_row"):
+        options["mask"] = slopes[:, None, None] * arrays["mask"]
+    elif case["mask"] != "none":
+        options |= {"causal": True, "window": ((case["window"] or 0) - 1, 0)}
+        options["alibi_slopes"] = slopes if case["mask"] == "alibi" else None
+    assert nmse(tw.attention(q, k, v, **options, backend=backend)[0], arrays["out_f32"]) <= LIMITS[dtype]
