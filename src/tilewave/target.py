@@ -6,7 +6,7 @@ from typing import Literal
 
 from tilewave.errors import InvalidValueError
 
-Family = Literal["ampere", "geforce", "hopper", "blackwell", "rdna3", "rdna4", "cdna"]
+Family = Literal["ampere", "geforce", "hopper", "blackwell", "rdna3", "rdna4", "cdna1", "cdna"]
 
 KIB = 1024
 
@@ -30,7 +30,7 @@ class Target:
 
     @property
     def wave_size(self) -> int:
-        return 64 if self.family == "cdna" else 32
+        return 64 if self.family.startswith("cdna") else 32
 
     @property
     def overlaps_launches(self) -> bool:
@@ -44,7 +44,7 @@ TARGETS = {
         Target("gfx1100", "rdna3", 64 * KIB, 96, "Radeon RX 7900"),
         Target("gfx1151", "rdna3", 64 * KIB, 40, "Strix Halo"),
         Target("gfx1201", "rdna4", 64 * KIB, 64, "Radeon RX 9070"),
-        Target("gfx908", "cdna", 64 * KIB, 120, "Instinct MI100"),
+        Target("gfx908", "cdna1", 64 * KIB, 120, "Instinct MI100"),
         Target("gfx90a", "cdna", 64 * KIB, 110, "Instinct MI250"),
         Target("gfx942", "cdna", 64 * KIB, 304, "Instinct MI300X"),
         Target("gfx950", "cdna", 160 * KIB, 256, "Instinct MI355X"),

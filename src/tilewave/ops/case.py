@@ -35,7 +35,7 @@ class Case(Protocol):
 
 
 def nmse(got: Tensor, want: Tensor) -> float:
-    """ggml's measure: the squared error over the squared truth. Infinities must match, and a NaN is infinitely wrong."""
+    """ggml's measure: squared error over squared truth. Infinities must match, and a NaN is infinitely wrong."""
     got, want = got.cpu().double(), want.cpu().double()
     wrong = float(torch.where(got == want, 0.0, got - want).square().sum())
     if wrong == 0 or not math.isfinite(wrong):

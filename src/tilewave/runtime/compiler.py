@@ -10,7 +10,7 @@ from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
+from triton.compiler import ASTSource, code_generator, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime import interpreter
 from triton.runtime.jit import create_function_from_signature
@@ -80,6 +80,18 @@ def starter(binary: Any, grid: tuple[int, ...]) -> Callable[[int, tuple[Any, ...
     return lambda stream, arguments: run(x, y, z, stream, function, metadata, None, None, None, *arguments)
 
 
+def _mend_nested_constants() -> None:
+    """Triton 3.6 sets a constant in a nested tuple and leaves the outer types stale, so after a loop it reads None."""
+
+    def set_and_retype(outer: Any, path: tuple[int, ...], value: Any) -> None:
+        if len(path) > 1:
+            set_and_retype(outer[path[0]], path[1:], value)
+            value = outer[path[0]]
+        outer._setitem(path[0], value)
+
+    code_generator.set_iterable_path = set_and_retype
+
+
 def _mend_loop_bounds() -> None:
     """Triton 3.6's interpreter calls int() on a one-element array, which NumPy refuses from 2.4 on."""
     patch = interpreter._patch_lang_tensor
@@ -102,6 +114,8 @@ def _patch_language_once() -> None:
     interpreter.InterpretedFunction.__call__ = call_directly
 
 
+if hasattr(code_generator, "set_iterable_path"):
+    _mend_nested_constants()
 if INTERPRETING:
     _patch_language_once()
     if VERSION.startswith("3.6"):

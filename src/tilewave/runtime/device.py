@@ -4,7 +4,7 @@ Integer arguments are never specialised (see `compiler`), so alignment reaches t
 """
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -39,8 +39,8 @@ def rows(buffer: Buffer, vector: int | None = None) -> Rows:
     return Rows(base, strides, tl.constexpr(vector), tl.constexpr(1) if contiguous else last)
 
 
-def entries(buffer: Buffer | None) -> Rows | None:
-    """Describe a buffer whose elements are read one at a time: each is a row of its own."""
+def entries(buffer: Buffer | None) -> Any:
+    """Describe a buffer whose elements are read one at a time: each is a row of its own. None stays None."""
     return buffer and Rows(buffer, buffer.strides, tl.constexpr(1), tl.constexpr(1))
 
 
@@ -49,7 +49,7 @@ def unravel(index: tl.tensor, shape: tl.tuple) -> tl.tuple:
     """A flat index as one index for each axis."""
     place = ()
     for axis in tl.static_range(len(shape) - 1, 0, -1):
-        place = (index % shape[axis],) + place  # noqa: RUF005
+        place = (index % shape[axis],) + place  # type: ignore[assignment]  # noqa: RUF005
         index //= shape[axis]
     return (index,) + place  # noqa: RUF005
 
@@ -70,12 +70,22 @@ def elements(tensor: Rows, starts: tl.tensor, channels: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_rows(tensor: Rows, starts: tl.tensor, valid: tl.tensor, channels: tl.tensor, END: tl.constexpr) -> tl.tensor:
-    """[rows, channels] as stored, with zeros in rows that are not `valid` (None: all are) and in channels from END."""
+def load_rows(
+    tensor: Rows,
+    starts: tl.tensor,
+    valid: tl.tensor,
+    channels: tl.tensor,
+    END: tl.constexpr,
+    ONCE: tl.constexpr = False,
+) -> tl.tensor:
+    """[rows, channels] as stored, with zeros in rows that are not `valid` (None: all are) and in channels from END.
+
+    Data that is read ONCE leaves the cache first, and so displaces nothing that is still wanted.
+    """
     mask = (channels < END)[None, :]
     if valid is not None:
         mask &= valid[:, None]
-    return tl.load(elements(tensor, starts, channels), mask, 0.0)
+    return tl.load(elements(tensor, starts, channels), mask, 0.0, eviction_policy="evict_first" if ONCE else "")
 
 
 @triton.jit

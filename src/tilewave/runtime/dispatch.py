@@ -94,7 +94,7 @@ class Op(Generic[P]):
                 (name, t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % VECTOR_BYTES, t.requires_grad)
                 for name, t in tensors.items()
             ]
-            key = (settings, backend, *layouts)
+            key: Hashable = (settings, backend, *layouts)
             prepared = self._prepared.get(key)
         except (AttributeError, TypeError, RuntimeError):  # something is no plain tensor, or is not hashable
             key = prepared = None
@@ -127,7 +127,7 @@ class Op(Generic[P]):
             raise InvalidValueError(f"backend is {forced!r}; it must be None or one of {', '.join(BACKENDS)}")
         if forced not in (None, "torch", *self.kernels):
             raise UnsupportedError(f"backend={forced!r} has no {self.name}; use 'triton' or 'torch'")
-        declined = {}
+        declined: dict[str, str] = {}
         for name, module in self.kernels.items():
             if forced not in (None, name):
                 continue
@@ -223,7 +223,7 @@ _question: ContextVar[_Question | None] = ContextVar("question", default=None)
 def explain(function: Callable[..., Any], /, *args: Any, target: str | None = None, **kwargs: Any) -> Report:
     """Report which back end and tiles `function(*args, **kwargs)` would use, without running it.
 
-    `target`, such as "gfx1151", asks about a GPU that is not present; the tensors may then be on any device, "meta" too.
+    `target`, such as "gfx1151", asks about a GPU that is absent; the tensors may then be on any device, "meta" too.
     """
     if not getattr(function, "__module__", "").startswith("tilewave.ops."):
         raise InvalidTypeError(f"function is {function!r}; it must be a tilewave op, such as tw.attention")

@@ -46,6 +46,7 @@ class AttentionCase:
     lse: bool = False
     num_splits: int | None = None
     batch_invariant: bool = False
+    poisoned: bool = True  # whether unseen slots hold NaN, which not every peer can take
     seed: int = 0
 
     op = "attention"
@@ -119,7 +120,7 @@ class AttentionCase:
         k = random.normal(*shape, self.kv_heads, self.size, dtype=FP8 if "k" in self.fp8 else self.dtype)
         value_size, value_type = self.value_size or self.size, FP8 if "v" in self.fp8 else self.dtype
         v = k[..., :value_size] if self.latent else random.normal(*shape, self.kv_heads, value_size, dtype=value_type)
-        if not k.is_meta:
+        if self.poisoned and not k.is_meta:
             unseen = torch.ones(shape, dtype=torch.bool)
             for own, lengths in zip(slots, self.lengths, strict=True):
                 unseen.view(-1)[own[self._seen(*lengths)]] = False
@@ -162,13 +163,14 @@ class AttentionCase:
         out, lse = result if self.lse else (result, None)
         place = out.device if out.is_cuda else torch.device("cpu")  # other devices may lack float64
         options = {name: value.to(place) if isinstance(value, Tensor) else value for name, value in options.items()}
-        checked, outs, lses, done = [], [], [], 0
+        checked: list[int] = []
+        outs, lses, done = [], [], 0
         for b, (q, own) in enumerate(zip(queries, slots, strict=True)):
             keys, values = (t.flatten(0, 1)[own.to(t.device)].to(place) for t in (k, v))
             position = len(own) - len(q) if self.q_start is None else self.q_start
             whole = len(q) * len(own) * self.heads <= _WHOLE_CHECK_SCORES
             for first, end in [(0, len(q))] if whole else [(i, i + 1) for i in (0, len(q) // 2, len(q) - 1)]:
-                own_options = options | {"q_start": position + first, "kv_start": self.kv_start or 0}
+                own_options: dict[str, Any] = options | {"q_start": position + first, "kv_start": self.kv_start or 0}
                 if self.mask:
                     own_options["mask"] = options["mask"][b, :, first:end, : len(own)]
                 if self.alibi:

@@ -81,10 +81,11 @@ def _attend_dense(
     for part in (slice(n, n + at_once) for n in range(0, count, at_once)):
         for first in range(0, queries, QUERY_BLOCK):
             rows = slice(first, min(first + QUERY_BLOCK, queries))
-            bounds = [torch.full((1,), n, device=q.device) for n in (position + first, stored.start, stored.stop)]
             tiles = Tiles(
-                q[part, rows],
-                *bounds,  # type: ignore[arg-type]
+                q=q[part, rows],
+                position=torch.full((1,), position + first, device=q.device),
+                first_key=torch.full((1,), stored.start, device=q.device),
+                end_key=torch.full((1,), stored.stop, device=q.device),
                 slopes=None if slopes is None else slopes[part],
                 mask=None if mask is None else mask[part, :, rows, cropped:],
                 keys=seen(first, rows.stop),
@@ -109,8 +110,8 @@ def _fusable(call: Call, q: Tensor, k: Tensor, v: Tensor) -> bool:
     ):
         return False
     if q.is_cuda:
-        heads_first = (t.transpose(1, 2) for t in (q, k, v))
-        params = torch.backends.cuda.SDPAParams(*heads_first, None, 0.0, False, True)  # type: ignore[call-arg]
+        q, k, v = (t.transpose(1, 2) for t in (q, k, v))
+        params = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, False, True)
         return torch.backends.cuda.can_use_flash_attention(params) and not torch.is_autocast_enabled("cuda")
     return q.is_cpu and not torch.is_autocast_enabled("cpu")
 

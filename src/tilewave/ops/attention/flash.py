@@ -48,6 +48,7 @@ class Head(NamedTuple):
     value_size: tl.constexpr
     value_block: tl.constexpr  # the output channels of one program
     v_is_main: tl.constexpr  # V is the main part of K, which is then read once
+    streamed: tl.constexpr  # no other program reads these keys
 
 
 @triton.jit
@@ -67,18 +68,34 @@ def _locate(inputs: Inputs, job: Job, keys: tl.tensor, valid: tl.tensor) -> tl.t
 
 @triton.jit
 def _load(
-    tensor: Rows, starts: tl.tensor, valid: tl.tensor, channels: tl.tensor, END: tl.constexpr, dtype: tl.constexpr
+    tensor: Rows,
+    starts: tl.tensor,
+    valid: tl.tensor,
+    channels: tl.tensor,
+    END: tl.constexpr,
+    head: Head,
+    dtype: tl.constexpr,
 ) -> tl.tensor:
-    return operand(load_rows(tensor, starts, valid, channels, END), dtype)
+    return operand(load_rows(tensor, starts, valid, channels, END, head.streamed), dtype)
 
 
 @triton.jit
 def _load_head(tensor: Rows, starts: tl.tensor, valid: tl.tensor, head: Head, dtype: tl.constexpr) -> tl.tuple:
-    main = _load(tensor, starts, valid, tl.arange(0, head.main), head.size, dtype)
+    main = _load(tensor, starts, valid, tl.arange(0, head.main), head.size, head, dtype)
     if head.tail == 0:
         return (main,)
     else:
-        return main, _load(tensor, starts, valid, tl.arange(0, head.tail) + head.main, head.size, dtype)
+        return main, _load(tensor, starts, valid, tl.arange(0, head.tail) + head.main, head.size, head, dtype)
+
+
+@triton.jit
+def _value_channels(head: Head) -> tl.tensor:
+    return tl.program_id(1) * head.value_block + tl.arange(0, head.value_block)
+
+
+@triton.jit
+def _load_values(v: Rows, place: tl.tuple, valid: tl.tensor, head: Head, dtype: tl.constexpr) -> tl.tensor:
+    return _load(v, row_start(v, place), valid, _value_channels(head), head.value_size, head, dtype)
 
 
 @triton.jit
@@ -105,14 +122,15 @@ def _attend(
     products = tl.zeros([queries.token.shape[0], keys.shape[0]], tl.float32)
     if head.chunk == 0:
         k = _load_head(inputs.k, k_starts, valid, head, dtype)
+        v = k[0] if head.v_is_main else _load_values(inputs.v, place, valid, head, dtype)
         for part in tl.static_range(len(k)):
             products = tl.dot(q[part], tl.trans(k[part]), products, input_precision="ieee")
     else:
         # The compiler must not know this bound, or it unrolls the loop and spills. The group is never 0.
         for first in range(0, tl.minimum(batch.group, 1) * head.size, head.chunk):
             channels = first + tl.arange(0, head.chunk)
-            q_chunk = _load(inputs.q, q[0], queries.valid, channels, head.size, dtype)
-            k_chunk = _load(inputs.k, k_starts, valid, channels, head.size, dtype)
+            q_chunk = _load(inputs.q, q[0], queries.valid, channels, head.size, head, dtype)
+            k_chunk = _load(inputs.k, k_starts, valid, channels, head.size, head, dtype)
             products = tl.dot(q_chunk, tl.trans(k_chunk), products, input_precision="ieee")
 
     scores, factor = softmax.to_logits(products, scoring, scale, dtype == tl.float32)
@@ -126,11 +144,8 @@ def _attend(
         scores = softmax.hide_unseen(scores, batch, job.sequence, queries.token, keys)
     weights, rescale, row_max, row_sum = softmax.update(scores, factor, row_max, row_sum)
 
-    if head.v_is_main:
-        v = k[0]
-    else:
-        channels = tl.program_id(1) * head.value_block + tl.arange(0, head.value_block)
-        v = _load(inputs.v, row_start(inputs.v, place), valid, channels, head.value_size, dtype)
+    if head.chunk != 0:  # where registers are short, V is loaded last
+        v = _load_values(inputs.v, place, valid, head, dtype)
     summed = tl.dot(operand(weights, dtype), v, summed * rescale[:, None], input_precision="ieee")
     return summed, row_max, row_sum
 
@@ -166,7 +181,7 @@ def flash(
     sequence, rows = job.sequence, job.first_row + tl.arange(0, ROWS)
     queries = unpack_rows(batch, sequence, job.kv_head, rows)
     q_starts = query_start(inputs.q, sequence, queries)
-    if head.chunk == 0:  # noqa: SIM108
+    if head.chunk == 0:
         q = _load_head(inputs.q, q_starts, queries.valid, head, inputs.q.base.dtype.element_ty)
     else:
         q = (q_starts,)
@@ -175,7 +190,7 @@ def flash(
     state = (summed, tl.full([ROWS], NEG_INF, tl.float32), tl.zeros([ROWS], tl.float32))
 
     clear_steps = 0
-    if scoring.mask is None:
+    if scoring.mask is None and ROWS > 16:  # with few rows a mask costs less than a second loop does
         clear_steps = job.end_clear - job.first_clear
         for step in range(job.first_clear, job.end_clear):
             keys = step * KEYS + tl.arange(0, KEYS)
@@ -190,7 +205,7 @@ def flash(
             if tl.max(bias) > NEG_INF:
                 state = _attend(state, q, queries, keys, valid, bias, scale, job, inputs, batch, scoring, head)
 
-    channels = tl.program_id(1) * head.value_block + tl.arange(0, head.value_block)
+    channels = _value_channels(head)
     if job.splits > 1:
         store_part(results, batch, job, rows, channels, state, ROWS)
     else:

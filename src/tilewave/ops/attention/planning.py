@@ -6,6 +6,7 @@ A plan is up to three stages: `schedule` cuts a ragged batch into items, the att
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton.language as tl
@@ -22,8 +23,7 @@ from tilewave.target import Target
 
 DECODE_ROWS = 32  # a sequence with up to this many query tokens x heads in a group counts as decode
 MIN_SPLIT_KEYS = 128  # a shorter split spends more on starting and merging than it saves
-EVEN_WAVES = 1
-RAGGED_WAVES = 4  # items for each resident program, when lengths differ
+RAGGED_WAVES = 3  # items for each resident program, when lengths differ
 INVARIANT_SPLIT_KEYS, INVARIANT_SPLITS = 512, 32  # a rule that looks at the sequence's own length only
 
 
@@ -60,7 +60,7 @@ def plan(problem: Attention, target: Target, decode: Kernel, prefill: Kernel) ->
         scratch += [work.table, results.parts, results.part_lses]
     grid = (problem.batch if any(work.planned for work in works) else 0, len(works))
     arguments = (batch, tuple(works), tuple(rules), target.overlaps_launches)
-    first = Launch("schedule", schedule, grid, arguments, options(target, 1), "cuts the batch by its real lengths")
+    first = Launch("schedule", schedule, grid, arguments, options(target, 4), "cuts the batch by its real lengths")
     return Plan([first, *reversed(attends), *combines], scratch)
 
 
@@ -92,8 +92,8 @@ def _cut(problem: Attention, target: Target, name: str, kernel: Kernel, rows: ra
         most_tiles = min(tiles + problem.batch, problem.batch * ceil_div(rows.stop - 1, kernel.rows))
     steps = ceil_div(min(problem.max_keys, problem.left + problem.right + kernel.rows), kernel.keys)
     min_steps = ceil_div(MIN_SPLIT_KEYS * (1 if name == "decode" else 4), kernel.keys)
-    even_items = max(1, EVEN_WAVES * target.processors * kernel.resident // problem.kv_heads)
-    ragged_items = even_items * RAGGED_WAVES // EVEN_WAVES
+    even_items = max(1, target.processors * kernel.resident // problem.kv_heads)
+    ragged_items = even_items * RAGGED_WAVES
 
     min_splits, max_splits = 1, max(1, min(steps // min_steps, MAX_SPLITS))
     if problem.num_splits:
@@ -112,7 +112,8 @@ def _cut(problem: Attention, target: Target, name: str, kernel: Kernel, rows: ra
     if planned and ragged_items and not problem.num_splits:
         capacity = min(capacity, most_tiles + ragged_items)
     table = Buffer.new(f"{name} table", [HEADER.value + 2 * problem.batch + capacity if planned else 0], torch.int32)
-    rule = Rule(rows.start, rows.stop - 1, kernel.rows, kernel.keys, min_splits, min_steps, even_items, ragged_items)
+    sizes = map(tl.constexpr, (kernel.rows, kernel.keys, min_steps))
+    rule = Rule(rows.start, rows.stop - 1, min_splits, even_items, ragged_items, *sizes)
     return Work(int(planned), table, capacity, tiles, max_splits), rule
 
 
@@ -126,7 +127,7 @@ def _scoring(problem: Attention) -> Scoring:
     k_scale, slopes, mask = (problem.given.get(name) for name in ("k_scale", "alibi_slopes", "mask"))
     plain = problem.scale > 1e-30 and not (k_scale or slopes or mask or problem.softcap)
     # A mask's rows are as long as the keys, so their alignment would change with the length: assume none.
-    mask_rows = mask and device.rows(mask, vector=1)
+    mask_rows: Any = mask and device.rows(mask, vector=1)
     return Scoring(
         problem.scale, k_scale, problem.softcap or None, device.entries(slopes), mask_rows, tl.constexpr(plain)
     )

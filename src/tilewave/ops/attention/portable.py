@@ -1,5 +1,7 @@
 """The `triton` back end: launches of the portable kernel."""
 
+from typing import Any
+
 import triton.language as tl
 
 from tilewave.ops.attention import planning, tiles
@@ -20,9 +22,12 @@ def plan(problem: Attention, target: Target) -> Plan:
 def kernel(name: str, problem: Attention, target: Target, tile: tiles.Tile) -> planning.Kernel:
     main, tail = cut_head(problem.head_size, least=16)
     value_block = min(max(16, power_of_two(problem.value_size)), tile.values)
-    chunk = tile.chunk if tile.chunk < problem.head_size else 0
+    chunk = min(tile.chunk, main)
+    # Looking up the pages takes a stage of the pipeline for each one that holds keys.
+    stages = 2 * tile.stages - 1 if problem.layout == "paged" else tile.stages
     v_is_main = problem.v_in_k and not chunk and problem.value_size <= main == value_block
-    head = Head(*map(tl.constexpr, (problem.head_size, main, tail, chunk, problem.value_size, value_block, v_is_main)))
+    cuts = (problem.head_size, main, tail, chunk, problem.value_size, value_block, v_is_main)
+    head = Head(*map(tl.constexpr, (*cuts, name == "decode")))
     inputs = Inputs(rows(problem.q), rows(problem.k), rows(problem.v), pages(problem))
 
     def launch(share: planning.Share) -> Launch:
@@ -33,7 +38,7 @@ def kernel(name: str, problem: Attention, target: Target, tile: tiles.Tile) -> p
             flash,
             grid,
             (*arguments, target.overlaps_launches),
-            options(target, tile.warps, tile.stages),
+            options(target, tile.warps, stages),
             str(tile),
             multiplies=problem.q.dtype.itemsize == 2,
         )
@@ -41,7 +46,7 @@ def kernel(name: str, problem: Attention, target: Target, tile: tiles.Tile) -> p
     return planning.Kernel(tile.rows, tile.keys, tile.resident, launch)
 
 
-def pages(problem: Attention) -> Pages | None:
+def pages(problem: Attention) -> Any:
     if problem.layout != "paged":
         return None
     return Pages(rows(problem.given["block_table"], vector=1), problem.k.shape[0], tl.constexpr(problem.k.shape[1]))

@@ -75,10 +75,10 @@ def combine(
     OVERLAP: tl.constexpr,
 ) -> None:
     """Merge the splits, in a fixed order. Axis 0 is the sequence and KV head; axis 1 strides over the rows."""
-    follow_previous_kernel(OVERLAP)
     sequence, kv_head = read_sequence(batch, tl.program_id(0) // batch.kv_heads), tl.program_id(0) % batch.kv_heads
     first_item, tiles, splits = items_of(work, sequence, ROWS)
     channels = tl.arange(0, CHANNELS)
+    follow_previous_kernel(OVERLAP)  # what is read above was complete before the attention kernel let this one start
     for row in range(tl.program_id(1), tl.where(splits > 1, sequence.rows, 0), tl.num_programs(1)):
         row_max, row_sum = tl.full([1], NEG_INF, tl.float32), tl.zeros([1], tl.float32)
         summed = tl.zeros([CHANNELS], tl.float32)

@@ -19,12 +19,12 @@ class Rule(NamedTuple):
 
     min_rows: tl.tensor
     max_rows: tl.tensor
-    tile_rows: tl.tensor
-    step_keys: tl.tensor
     min_splits: tl.tensor
-    min_steps: tl.tensor  # in a split
     even_items: tl.tensor  # the items to aim for when all sequences are about as long; 0: look at each one alone
     ragged_items: tl.tensor  # and when they are not, which takes smaller items to finish together
+    tile_rows: tl.constexpr
+    step_keys: tl.constexpr
+    min_steps: tl.constexpr  # in a split
 
 
 @triton.jit
@@ -38,33 +38,39 @@ def _extent(batch: Batch, rule: Rule, number: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _splits(work: Work, rule: Rule, steps: tl.tensor, total: tl.tensor, aim: tl.tensor) -> tl.tensor:
+def _splits(work: Work, rule: Rule, steps: tl.tensor, items_per_step: tl.tensor) -> tl.tensor:
     splits = steps // rule.min_steps
-    share = tl.minimum(steps.to(tl.int64) * aim // tl.maximum(total, 1), splits).to(tl.int32)
-    return clamp(tl.where(aim > 0, share, splits), rule.min_splits, work.max_splits)
+    share = tl.minimum(steps * items_per_step + 0.001, splits).to(tl.int32)  # rounded down, unless it is all but whole
+    return clamp(tl.where(items_per_step > 0, share, splits), rule.min_splits, work.max_splits)
 
 
 @triton.jit
 def _place(batch: Batch, work: Work, rule: Rule, number: tl.tensor) -> None:
-    """Write one sequence's items into the table, behind those of every sequence whose items are longer."""
-    total, all_tiles, longest = tl.zeros([], tl.int64), tl.zeros([], tl.int64), 0
+    """Write one sequence's items into the table, behind those of every sequence whose items are longer.
+
+    Every attention kernel waits for this, so it divides no integers by run-time values, which is slow.
+    """
+    total, all_tiles, longest = (
+        tl.zeros([BLOCK], tl.float32),
+        tl.zeros([BLOCK], tl.float32),
+        tl.zeros([BLOCK], tl.int32),
+    )
     for first in range(0, batch.size, BLOCK):
         tiles, steps = _extent(batch, rule, first + tl.arange(0, BLOCK))
-        total += tl.sum(tiles.to(tl.int64) * steps)
-        all_tiles += tl.sum(tiles.to(tl.int64))
-        longest = tl.maximum(longest, tl.max(steps))
-    aim = tl.where(8 * all_tiles * longest <= 9 * total, rule.even_items, rule.ragged_items)
+        total, all_tiles, longest = total + tiles.to(tl.float32) * steps, all_tiles + tiles, tl.maximum(longest, steps)
+    all_steps = tl.maximum(tl.sum(total), 1.0)
+    even = tl.sum(all_tiles) * tl.max(longest) <= 1.125 * all_steps
+    items_per_step = tl.where(even, rule.even_items, rule.ragged_items) / all_steps
 
     own_tiles, own_steps = _extent(batch, rule, number)
-    own_splits = _splits(work, rule, own_steps, total, aim)
-    own_length = own_steps // own_splits
+    own_splits = _splits(work, rule, own_steps, items_per_step)
     before, count = tl.zeros([], tl.int64), tl.zeros([], tl.int64)
     for first in range(0, batch.size, BLOCK):
         others = first + tl.arange(0, BLOCK)
         tiles, steps = _extent(batch, rule, others)
-        splits = _splits(work, rule, steps, total, aim)
-        items, length = tiles.to(tl.int64) * splits, steps // splits
-        before += tl.sum(tl.where((length > own_length) | ((length == own_length) & (others < number)), items, 0))
+        splits = _splits(work, rule, steps, items_per_step)
+        items, longer = tiles.to(tl.int64) * splits, steps.to(tl.int64) * own_splits - own_steps.to(tl.int64) * splits
+        before += tl.sum(tl.where((longer > 0) | ((longer == 0) & (others < number)), items, 0))
         count += tl.sum(items)
 
     # Only overlapping offsets can ask for more than the capacity. Such a batch gets no work at all.

@@ -1,9 +1,14 @@
-"""Tile sizes for the portable kernel."""
+"""Tile sizes of the portable kernel, for each family of chips.
 
-from dataclasses import dataclass
+Hopper's were timed on an H100. The others are the largest that `tilewave audit` finds to fit in shared memory with no
+spills under every supported Triton; nothing has timed them.
+"""
+
+from dataclasses import dataclass, replace
 
 from tilewave.ops.attention.problem import Attention
-from tilewave.target import Target
+from tilewave.runtime.buffer import FP8
+from tilewave.target import Family, Target
 
 
 @dataclass(frozen=True)
@@ -22,10 +27,10 @@ class Tile:
 
 
 HOPPER = {
-    64: (Tile(16, 128, 4, 3, resident=4), Tile(128, 64, 8, 3)),
-    128: (Tile(16, 64, 4, 3, resident=4), Tile(128, 64, 8, 3, resident=1)),
-    256: (Tile(16, 32, 4, 3, resident=3), Tile(128, 32, 8, 2, resident=1)),
-    576: (Tile(16, 32, 4, 3), Tile(64, 32, 8, 2, resident=1)),
+    64: (Tile(16, 128, 4, 2, resident=4), Tile(128, 64, 4, 3)),
+    128: (Tile(16, 64, 2, 2, resident=4), Tile(128, 64, 8, 3, resident=1)),
+    256: (Tile(16, 32, 4, 2, resident=3), Tile(128, 32, 8, 2, resident=1)),
+    576: (Tile(16, 32, 4, 2), Tile(64, 32, 8, 2, resident=1)),
 }
 SMALL = (Tile(16, 32, 4, chunk=32, values=128), Tile(64, 32, 8, chunk=32, values=128))
 

@@ -36,7 +36,7 @@ def merge_attention(
 
     The parts come as lists, or stacked on a first axis. Give `sinks` here or to one of the parts, not both.
     """
-    tensors = {}
+    tensors: Tensors = {}
     for name, parts in (("outs", outs), ("lses", lses)):
         if not (isinstance(parts, Sequence) or (isinstance(parts, Tensor) and parts.ndim)) or len(parts) == 0:
             raise InvalidTypeError(f"{name} is {parts!r}; it must be a list of one or more tensors")

@@ -35,7 +35,7 @@ def _fields(config: Fields, seq_len: int, layer_type: str | None) -> Fields:
     head_size = head_size or config["hidden_size"] // config["num_attention_heads"]
     share = rope.get("partial_rotary_factor", config.get("partial_rotary_factor", config.get("rotary_pct", 1.0)))
     dims = int(head_size * share)
-    base = rope.get("rope_theta", config.get("rope_theta", config.get("rotary_emb_base", 10000.0)))
+    base: Any = rope.get("rope_theta", config.get("rope_theta", config.get("rotary_emb_base", 10000.0)))
     fields = {"dims": dims, "base": base} | _pairing(config, rope)
 
     kind = rope.get("rope_type", rope.get("type", "default"))

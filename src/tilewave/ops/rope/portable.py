@@ -89,7 +89,7 @@ def cos_sin(turning: Turning, token: tl.tuple) -> tl.tuple:
     position = tl.load(row_start(turning.positions, (axis,) + token))  # noqa: RUF005
     phase = ((position.to(tl.int64) * tl.load(turning.table + pair, pair < turning.pairs, 0)) >> 32).to(tl.int32)
 
-    # Whole quarter turns come off exactly. A short series serves the rest, where the library's sine would use the stack.
+    # Whole quarter turns come off exactly. A short series serves the rest: the library's sine would use the stack.
     quarters = (phase + (1 << 29)) >> 30
     x = (phase - (quarters << 30)).to(tl.float32) * RADIANS_PER_UNIT
     square = x * x

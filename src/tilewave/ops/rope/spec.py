@@ -51,7 +51,7 @@ class Rope:
             object.__setattr__(self, "freq_factors", factors)
         if (self.sections is None) != (self.mode in ("normal", "neox")):
             raise InvalidValueError(
-                f"sections is {self.sections} in mode {self.mode!r}; mrope, imrope and vision need it, and no other does"
+                f"sections is {self.sections} in mode {self.mode!r}; mrope, imrope and vision need it, no others"
             )
         if self.sections is not None:
             sections = [integer("sections", size, least=0) for size in _listed("sections", self.sections)]

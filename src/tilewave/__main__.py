@@ -1,0 +1,3 @@
+from tilewave.cli import main
+
+main()

@@ -1,0 +1,45 @@
+"""The `tilewave` command. Each module parses one command's flags and prints; PyTorch is imported only when needed."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from tilewave import __version__
+from tilewave.cli import bench_ops, run
+from tilewave.cli.output import note
+from tilewave.errors import TilewaveError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("run")(run.command)
+app.command("bench-ops")(bench_ops.command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tilewave {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Attention and RoPE kernels for LLM inference.
+
+    Exit status: 0 for success, 1 for a finding, 2 for bad usage or unreadable input.
+    """
+
+
+def main() -> None:
+    try:
+        app(prog_name="tilewave")
+    except TilewaveError as error:
+        note(f"tilewave: {error}")
+        sys.exit(2)

@@ -1,0 +1,1 @@
+"""Running language models: loading, the decoder, sampling and generation."""

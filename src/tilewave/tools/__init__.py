@@ -1,0 +1,1 @@
+"""The libraries behind the commands. They return data and print nothing."""
