@@ -12,6 +12,8 @@ if not torch.cuda.is_available():
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
+ON_HOPPER = torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 
@@ -21,8 +23,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
-@pytest.fixture(scope="session", params=["torch", "triton"])
+@pytest.fixture(
+    scope="session", params=["torch", "triton", *([None] if ON_HOPPER else [])], ids=lambda name: name or "hopper"
+)
 def backend(request):
+    """On Hopper also None: the `hopper` back end wherever it serves the call."""
     if request.param == "triton" and not importlib.util.find_spec("triton"):
         pytest.skip("Triton is not installed")
     return request.param

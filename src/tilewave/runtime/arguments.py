@@ -8,6 +8,8 @@ import torch
 
 from tilewave.errors import InvalidTypeError, InvalidValueError
 
+_DEBUG_KEY = os.environ.encodekey("TILEWAVE_DEBUG")
+
 
 def number(name: str, value: object, *, least: float = -math.inf, most: float = math.inf) -> float:
     if not isinstance(value, Real):
@@ -44,7 +46,8 @@ def tensor_or_number(tensors: dict[str, torch.Tensor], name: str, factor: float 
 
 def debugging() -> bool:
     """Whether to check values that live on the device, at the price of waiting for it."""
-    return os.environ.get("TILEWAVE_DEBUG", "0") not in ("", "0")
+    # Every call asks, and os.environ takes 2 µs to find a name missing.
+    return _DEBUG_KEY in os.environ._data and os.environ["TILEWAVE_DEBUG"] not in ("", "0")  # type: ignore[attr-defined]
 
 
 def within(name: str, values: torch.Tensor, least: int, most: int) -> None:

@@ -77,6 +77,10 @@ def starter(binary: Any, grid: tuple[int, ...]) -> Callable[[int, tuple[Any, ...
     """A function of (stream, arguments) that starts a loaded binary. Pointers may be given as integers."""
     x, y, z = (*grid, 1, 1)[:3]
     run, function, metadata = binary.run, binary.function, binary.packed_metadata
+    if VERSION.startswith("3.6") and getattr(run, "global_scratch_size", None) == 0 == run.profile_scratch_size:
+        # With no scratch to allocate, the Python layer around CUDA's launcher only adds time.
+        launch, rest = run.launch, (function, False, run.launch_pdl, None, None, metadata, None, None, None)
+        return lambda stream, arguments: launch(x, y, z, stream, *rest, *arguments)
     return lambda stream, arguments: run(x, y, z, stream, function, metadata, None, None, None, *arguments)
 
 

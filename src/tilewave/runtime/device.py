@@ -49,18 +49,25 @@ def unravel(index: tl.tensor, shape: tl.tuple) -> tl.tuple:
     """A flat index as one index for each axis."""
     place = ()
     for axis in tl.static_range(len(shape) - 1, 0, -1):
-        place = (index % shape[axis],) + place  # type: ignore[assignment]  # noqa: RUF005
+        place = (index % shape[axis],) + place  # type: ignore[assignment]
         index //= shape[axis]
-    return (index,) + place  # noqa: RUF005
+    return (index,) + place
+
+
+@triton.jit
+def _widen(count: tl.tensor) -> tl.tensor:
+    """A count as 64 bits. It is not negative, and saying so saves the register that would hold its sign."""
+    typed = count
+    return typed if typed.dtype == tl.int64 else typed.to(tl.uint32).to(tl.int64)
 
 
 @triton.jit
 def row_start(tensor: Rows, indices: tl.tuple) -> tl.tensor:
     """Pointers to the rows at `indices`, one for each axis but the last. Offsets are 64-bit."""
-    start = tensor.base
+    vectors = 0
     for axis in tl.static_range(len(indices)):
-        start += tl.cast(indices[axis], tl.int64) * tensor.strides[axis] * tensor.vector
-    return start
+        vectors += _widen(indices[axis]) * _widen(tensor.strides[axis])
+    return tensor.base + vectors * tensor.vector
 
 
 @triton.jit
@@ -152,9 +159,9 @@ def clamp(value: tl.tensor, least: tl.tensor, most: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def follow_previous_kernel(OVERLAP: tl.constexpr) -> None:
+def follow_previous_kernel(OVERLAP: tl.constexpr, wait: tl.tensor = True) -> None:
     """Where launches overlap: wait for the previous kernel's results, then let the next kernel get ready."""
     if OVERLAP and not INTERPRETED:
-        tl.inline_asm_elementwise(
-            "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1
-        )
+        if wait:
+            tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r,~{memory}", [], tl.int32, False, 1)
+        tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1)

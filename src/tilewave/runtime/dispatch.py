@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -60,8 +60,6 @@ class Report:
 
 class _Prepared(NamedTuple):
     problem: Any
-    device: torch.device
-    allocate: list[Buffer]
     run: Callable[[Tensors], None]
 
 
@@ -106,8 +104,6 @@ class Op(Generic[P]):
                 self._prepared[key] = prepared
         if self.check_values and debugging():
             self.check_values(prepared.problem, tensors)
-        for result in prepared.allocate:
-            tensors[result.name] = torch.empty(result.shape, dtype=result.dtype, device=prepared.device)
         prepared.run(tensors)
         return tensors
 
@@ -147,18 +143,32 @@ class Op(Generic[P]):
     def _prepare(self, tensors: Tensors, settings: Hashable, backend: str | None) -> _Prepared:
         problem, device = self._describe(tensors, settings)
         report = self._choose(problem, device, backend)
-        run: Callable[[Tensors], None]
-        if report.target:
-            from tilewave.runtime import replay
-
-            run = replay.prepare(report.plan, report.target, device)
-        else:
+        new = [result for result in problem.results if result.name not in tensors]
+        if report.target is None:
             if device.type == "cuda" and backend is None:
                 _warn_once(f"{self.name} runs on the slower torch back end: {report.declined['triton']}")
-            run = lambda tensors: self.eager(problem, tensors)  # noqa: E731
+            run = _allocating(new, device, partial(self.eager, problem))
+        else:
+            from tilewave.runtime import compiler, replay
+
+            if compiler.INTERPRETING:
+                run = _allocating(new, device, partial(replay.interpret, report.plan, device))
+            else:
+                run = replay.prepare(report.plan, new, report.target, device)
         if any(tensor.requires_grad for tensor in tensors.values()):
             run = _refusing_backward(run, [result.name for result in problem.results])
-        return _Prepared(problem, device, [result for result in problem.results if result.name not in tensors], run)
+        return _Prepared(problem, run)
+
+
+def _allocating(
+    new: Sequence[Buffer], device: torch.device, fill: Callable[[Tensors], None]
+) -> Callable[[Tensors], None]:
+    def run(tensors: Tensors) -> None:
+        for result in new:
+            tensors[result.name] = torch.empty(result.shape, dtype=result.dtype, device=device)
+        fill(tensors)
+
+    return run
 
 
 def _kernel_target(backend: str, device: torch.device, absent: Target | None, forced: bool) -> Target | str:

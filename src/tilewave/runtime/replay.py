@@ -1,6 +1,6 @@
 """Turns a plan into a function that launches it on any tensors of the same layout, in a few microseconds."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,18 @@ from tilewave.runtime.buffer import Buffer
 from tilewave.runtime.launch import Plan, ceil_div, map_arguments
 from tilewave.target import Target
 
-Tensors = Mapping[str, torch.Tensor]
+Tensors = dict[str, torch.Tensor]
 
 _SCRATCH_ALIGNMENT = 256
 
 
-def prepare(plan: Plan, target: Target, device: torch.device) -> Callable[[Tensors], None]:
-    if compiler.INTERPRETING:
-        return lambda tensors: _interpret(plan, device, tensors)
+# What torch.compile's own code allocates with. torch.empty takes three times as long.
+_empty_on_current_device = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
+
+def prepare(plan: Plan, new: Sequence[Buffer], target: Target, device: torch.device) -> Callable[[Tensors], None]:
+    """A function that adds the `new` results to its tensors and launches the plan."""
+    results = [(buffer.name, buffer.shape, buffer.strides, buffer.dtype) for buffer in new]
     index = device.index
     with torch.cuda.device(index):
         binaries = compiler.load(plan.launches, target, index)
@@ -35,7 +38,9 @@ def prepare(plan: Plan, target: Target, device: torch.device) -> Callable[[Tenso
         if torch._C._cuda_getDevice() != index:
             with torch.cuda.device(index):
                 return replay(tensors)
-        scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=device) if scratch_bytes else None
+        for name, shape, strides, dtype in results:
+            tensors[name] = _empty_on_current_device(shape, strides, dtype)
+        scratch = _empty_on_current_device((scratch_bytes,), (1,), torch.uint8) if scratch_bytes else None
         stream = torch._C._cuda_getCurrentRawStream(index)
         for start, arguments in zip(starters, fill(tensors, 0 if scratch is None else scratch.data_ptr()), strict=True):
             start(stream, arguments)
@@ -57,12 +62,21 @@ def _filler(arguments: tuple[Any, ...], scratch_offsets: Mapping[str, int]) -> C
             name = argument.name
             return f"scratch + {scratch_offsets[name]}" if name in scratch_offsets else f"tensors[{name!r}].data_ptr()"
         constants.append(argument)
+        if isinstance(base := getattr(argument, "base", None), Buffer):
+            return f"rebased(constants[{len(constants) - 1}], tensors[{base.name!r}])"
         return f"constants[{len(constants) - 1}]"
 
-    return eval(f"lambda tensors, scratch: {source(arguments)}", {"constants": constants})
+    return eval(f"lambda tensors, scratch: {source(arguments)}", {"constants": constants, "rebased": _rebased})
 
 
-def _interpret(plan: Plan, device: torch.device, tensors: Tensors) -> None:
+def _rebased(descriptor: Any, tensor: torch.Tensor) -> Any:
+    """A copy of a TMA descriptor for another tensor of the same layout, without repeating its checks."""
+    copy = object.__new__(type(descriptor))
+    copy.__dict__ = {**descriptor.__dict__, "base": tensor}
+    return copy
+
+
+def interpret(plan: Plan, device: torch.device, tensors: Tensors) -> None:
     # Scratch is filled with NaN or -1, so that a read of something unwritten shows.
     scratch = {b.name: torch.full((b.ptr_range(),), 255, dtype=torch.uint8, device=device) for b in plan.scratch}
     everything = {**tensors, **scratch}

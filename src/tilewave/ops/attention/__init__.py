@@ -9,7 +9,8 @@ from tilewave.ops.attention.problem import Layout, Settings, check, check_values
 from tilewave.runtime.arguments import tensor_or_number
 from tilewave.runtime.dispatch import Op, Tensors
 
-_ATTENTION = Op("attention", check, {"triton": "tilewave.ops.attention.portable"}, eager.run, check_values)
+_KERNELS = {"hopper": "tilewave.ops.attention.hopper", "triton": "tilewave.ops.attention.portable"}
+_ATTENTION = Op("attention", check, _KERNELS, eager.run, check_values)
 
 
 def attention(

@@ -59,7 +59,7 @@ def _locate(inputs: Inputs, job: Job, keys: tl.tensor, valid: tl.tensor) -> tl.t
     else:
         table = inputs.pages.table
         entries = row_start(table, (job.sequence.number,)) + (keys // inputs.pages.size) * table.channel_stride
-        if valid is None:  # noqa: SIM108
+        if valid is None:
             page = tl.load(entries)
         else:
             page = tl.load(entries, valid, 0)
@@ -141,8 +141,10 @@ def _attend(
     if bias is not None:
         scores = tl.where(bias == NEG_INF, NEG_INF, scores + tl.maximum(bias * LOG2_E, -3.4e38))
     if valid is not None:
-        scores = softmax.hide_unseen(scores, batch, job.sequence, queries.token, keys)
-    weights, rescale, row_max, row_sum = softmax.update(scores, factor, row_max, row_sum)
+        scores = softmax.hide_earlier(scores, batch, job.sequence, queries.token, keys)
+        scores = softmax.hide_later(scores, batch, job.sequence, queries.token, keys)
+    weights, rescale, row_max = softmax.weigh(scores, factor, row_max, tl.max(scores, 1))
+    row_sum = row_sum * rescale + tl.sum(weights, 1)
 
     if head.chunk != 0:  # where registers are short, V is loaded last
         v = _load_values(inputs.v, place, valid, head, dtype)
@@ -173,7 +175,8 @@ def flash(
     OVERLAP: tl.constexpr,
 ) -> None:
     """One job for each program on axis 0. Axis 1 slices the output's channels."""
-    follow_previous_kernel(OVERLAP)
+    # Decode needs nothing from prefill. Its last program alone waits, so that decode's end still means that both ended.
+    follow_previous_kernel(OVERLAP, (work.beside == 0) | (tl.program_id(0) == tl.num_programs(0) - 1))
     item = tl.program_id(0) // batch.kv_heads
     if item >= item_count(work):
         return

@@ -41,14 +41,17 @@ class Work(NamedTuple):
     """
 
     planned: tl.tensor
-    table: tl.tensor  # the header, a (first item, splits) pair for each sequence, then the sequence of each item
+    table: tl.tensor  # the header, the sequence of each item, then a (first item, splits) pair for each sequence
     capacity: tl.tensor  # the most items there can be
     tiles: tl.tensor
     max_splits: tl.tensor
+    beside: tl.tensor  # whether the other attention kernel was launched just before, and may still be running
 
 
 ITEM_COUNT = tl.constexpr(0)  # places in the table's header
-HEADER = tl.constexpr(1)
+TICKET = tl.constexpr(1)  # a persistent kernel's count of the jobs it has handed out
+PROGRAMS = tl.constexpr(2)  # and how many of its programs should take jobs
+HEADER = tl.constexpr(3)
 
 
 class Sequence(NamedTuple):
@@ -112,12 +115,18 @@ def item_count(work: Work) -> tl.tensor:
 
 
 @triton.jit
+def entry_of(work: Work, number: tl.tensor) -> tl.tensor:
+    """Where the table holds a sequence's first item and its splits."""
+    return work.table + (HEADER + work.capacity + 2 * number)
+
+
+@triton.jit
 def items_of(work: Work, sequence: Sequence, ROWS: tl.constexpr) -> tl.tuple:
     """A sequence's first item, its tiles, and the splits of each tile. Its last tile, the longest, comes first."""
     first_item, tiles, splits = sequence.number * work.tiles * work.max_splits, work.tiles, work.max_splits
     if work.planned != 0:
-        first_item = tl.load(work.table + HEADER + 2 * sequence.number)
-        splits = tl.load(work.table + HEADER + 2 * sequence.number + 1)
+        first_item = tl.load(entry_of(work, sequence.number))
+        splits = tl.load(entry_of(work, sequence.number) + 1)
         tiles = (sequence.rows + ROWS - 1) // ROWS
     return first_item, tiles, splits
 
@@ -127,7 +136,7 @@ def find_job(
     batch: Batch, work: Work, item: tl.tensor, kv_head: tl.tensor, ROWS: tl.constexpr, KEYS: tl.constexpr
 ) -> Job:
     if work.planned != 0:
-        number = tl.load(work.table + HEADER + 2 * batch.size + item)
+        number = tl.load(work.table + HEADER + item)
     else:
         number = item // (work.tiles * work.max_splits)
     sequence = read_sequence(batch, number)

@@ -24,6 +24,7 @@ from tilewave.target import Target
 DECODE_ROWS = 32  # a sequence with up to this many query tokens x heads in a group counts as decode
 MIN_SPLIT_KEYS = 128  # a shorter split spends more on starting and merging than it saves
 RAGGED_WAVES = 3  # items for each resident program, when lengths differ
+DECODE_COST_ROWS = 110  # reading a key takes an H100's SM about as long as multiplying it with this many rows
 INVARIANT_SPLIT_KEYS, INVARIANT_SPLITS = 512, 32  # a rule that looks at the sequence's own length only
 
 
@@ -45,9 +46,11 @@ class Kernel:
     keys: int
     resident: int  # programs that a processor runs at once
     launch: Callable[[Share], Launch]
+    persistent: bool = False  # its programs each take many jobs
 
 
-def plan(problem: Attention, target: Target, decode: Kernel, prefill: Kernel) -> Plan:
+def plan(problem: Attention, target: Target, decode: Kernel, prefill: Kernel, idle: Kernel | None = None) -> Plan:
+    """`idle` is a kernel that other lengths would take in place of `decode`: it is compiled now, and not run."""
     batch, scoring = _batch(problem), _scoring(problem)
     works, rules, attends, combines, scratch = [], [], [], [], []
     for name, kernel, rows in zip(("decode", "prefill"), (decode, prefill), _row_ranges(problem), strict=True):
@@ -58,8 +61,10 @@ def plan(problem: Attention, target: Target, decode: Kernel, prefill: Kernel) ->
         attends.append(kernel.launch(Share(batch, work, scoring, results)))
         combines.append(_combine(problem, target, name, kernel, Share(batch, work, scoring, results), rows))
         scratch += [work.table, results.parts, results.part_lses]
-    grid = (problem.batch if any(work.planned for work in works) else 0, len(works))
-    arguments = (batch, tuple(works), tuple(rules), target.overlaps_launches)
+        if idle and name == "decode":
+            attends.append(idle.launch(Share(batch, work._replace(capacity=0), scoring, results)))
+    grid = (problem.batch if any(work.planned for work in works) else 0, 3)
+    arguments = (batch, tuple(works), tuple(rules), target.processors, target.overlaps_launches)
     first = Launch("schedule", schedule, grid, arguments, options(target, 4), "cuts the batch by its real lengths")
     return Plan([first, *reversed(attends), *combines], scratch)
 
@@ -105,16 +110,20 @@ def _cut(problem: Attention, target: Target, name: str, kernel: Kernel, rows: ra
         max_splits = 1
 
     ragged_keys = problem.batch > 1 and max_splits > 1 and ("seq_lens" in problem.given or problem.layout == "varlen")
-    planned = bool(rows) and (ragged_queries or ragged_keys or problem.batch_invariant)
+    # A fixed order balances two rounds of jobs. More are drawn from a counter, which `schedule` must zero.
+    many_rounds = kernel.persistent and least_tiles > 2 * even_items
+    planned = bool(rows) and (ragged_queries or ragged_keys or many_rounds or problem.batch_invariant)
     if not planned and not problem.num_splits:
         max_splits = max(1, min(even_items // max(least_tiles, 1), max_splits))
     capacity = most_tiles * max_splits if rows else 0
     if planned and ragged_items and not problem.num_splits:
         capacity = min(capacity, most_tiles + ragged_items)
     table = Buffer.new(f"{name} table", [HEADER.value + 2 * problem.batch + capacity if planned else 0], torch.int32)
+    step_cost = float(kernel.keys * (DECODE_COST_ROWS if name == "decode" else kernel.rows))
     sizes = map(tl.constexpr, (kernel.rows, kernel.keys, min_steps))
-    rule = Rule(rows.start, rows.stop - 1, min_splits, even_items, ragged_items, *sizes)
-    return Work(int(planned), table, capacity, tiles, max_splits), rule
+    rule = Rule(rows.start, rows.stop - 1, min_splits, even_items, ragged_items, step_cost, *sizes)
+    beside = name == "decode" and all(_row_ranges(problem))
+    return Work(int(planned), table, capacity, tiles, max_splits, int(beside)), rule
 
 
 def _batch(problem: Attention) -> Batch:

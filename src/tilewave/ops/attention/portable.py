@@ -11,12 +11,24 @@ from tilewave.runtime.device import rows
 from tilewave.runtime.launch import Launch, Plan, ceil_div, options, power_of_two
 from tilewave.target import Target
 
+_SHORT_STEPS = 4  # with no more steps than this for each program, a pipeline never fills
+
 
 def plan(problem: Attention, target: Target) -> Plan:
-    decode, prefill = tiles.choose(problem, target)
-    return planning.plan(
-        problem, target, kernel("decode", problem, target, decode), kernel("prefill", problem, target, prefill)
-    )
+    return plan_with(kernel("prefill", problem, target, tiles.choose(problem, target).prefill), problem, target)
+
+
+def plan_with(prefill: planning.Kernel, problem: Attention, target: Target) -> Plan:
+    """A plan whose decode kernel is the portable one."""
+    chosen = tiles.choose(problem, target)
+    decode = kernel("decode", problem, target, chosen.decode)
+    if chosen.short_decode is None or problem.batch_invariant:
+        return planning.plan(problem, target, decode, prefill)
+    short = kernel("short_decode", problem, target, chosen.short_decode)
+    keys = problem.batch * problem.kv_heads * problem.max_keys
+    if keys <= _SHORT_STEPS * short.keys * short.resident * target.processors:
+        return planning.plan(problem, target, short, prefill, idle=decode)
+    return planning.plan(problem, target, decode, prefill, idle=short)
 
 
 def kernel(name: str, problem: Attention, target: Target, tile: tiles.Tile) -> planning.Kernel:
@@ -27,8 +39,11 @@ def kernel(name: str, problem: Attention, target: Target, tile: tiles.Tile) -> p
     stages = 2 * tile.stages - 1 if problem.layout == "paged" else tile.stages
     v_is_main = problem.v_in_k and not chunk and problem.value_size <= main == value_block
     cuts = (problem.head_size, main, tail, chunk, problem.value_size, value_block, v_is_main)
-    head = Head(*map(tl.constexpr, (*cuts, name == "decode")))
+    head = Head(*map(tl.constexpr, (*cuts, name != "prefill")))
     inputs = Inputs(rows(problem.q), rows(problem.k), rows(problem.v), pages(problem))
+
+    # Left to itself, ptxas will spill a few registers to fit one more program on an SM.
+    registers = {} if target.is_amd else {"maxnreg": min(255, 2048 // (tile.warps * tile.resident) // 8 * 8)}
 
     def launch(share: planning.Share) -> Launch:
         grid = (share.work.capacity * problem.kv_heads, ceil_div(problem.value_size, value_block))
@@ -38,7 +53,7 @@ def kernel(name: str, problem: Attention, target: Target, tile: tiles.Tile) -> p
             flash,
             grid,
             (*arguments, target.overlaps_launches),
-            options(target, tile.warps, stages),
+            options(target, tile.warps, stages) | registers,
             str(tile),
             multiplies=problem.q.dtype.itemsize == 2,
         )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewave.ops.attention.jobs import HEADER, ITEM_COUNT, Batch, Work, read_sequence
+from tilewave.ops.attention.jobs import HEADER, ITEM_COUNT, PROGRAMS, TICKET, Batch, Work, entry_of, read_sequence
 from tilewave.runtime.device import clamp, follow_previous_kernel
 
 BLOCK = tl.constexpr(128)  # sequences looked at in one step
@@ -20,8 +20,11 @@ class Rule(NamedTuple):
     min_rows: tl.tensor
     max_rows: tl.tensor
     min_splits: tl.tensor
-    even_items: tl.tensor  # the items to aim for when all sequences are about as long; 0: look at each one alone
-    ragged_items: tl.tensor  # and when they are not, which takes smaller items to finish together
+    even_items: (
+        tl.tensor
+    )  # the items to aim for when one wave of equal items can hold the batch; 0: look at each one alone
+    ragged_items: tl.tensor  # and otherwise, which takes smaller items to finish together
+    step_cost: tl.tensor  # a processor's time for one step, relative to the other kernel's
     tile_rows: tl.constexpr
     step_keys: tl.constexpr
     min_steps: tl.constexpr  # in a split
@@ -38,6 +41,19 @@ def _extent(batch: Batch, rule: Rule, number: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _survey(batch: Batch, rule: Rule) -> tl.tuple:
+    """The steps and the tiles of all sequences that the rule takes, and the steps of the longest tile."""
+    all_steps, all_tiles = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    longest = tl.zeros([BLOCK], tl.int32)
+    for first in range(0, batch.size, BLOCK):
+        tiles, steps = _extent(batch, rule, first + tl.arange(0, BLOCK))
+        all_steps += tiles.to(tl.float32) * steps
+        all_tiles += tiles
+        longest = tl.maximum(longest, steps)
+    return tl.sum(all_steps), tl.sum(all_tiles), tl.max(longest)
+
+
+@triton.jit
 def _splits(work: Work, rule: Rule, steps: tl.tensor, items_per_step: tl.tensor) -> tl.tensor:
     splits = steps // rule.min_steps
     share = tl.minimum(steps * items_per_step + 0.001, splits).to(tl.int32)  # rounded down, unless it is all but whole
@@ -50,17 +66,9 @@ def _place(batch: Batch, work: Work, rule: Rule, number: tl.tensor) -> None:
 
     Every attention kernel waits for this, so it divides no integers by run-time values, which is slow.
     """
-    total, all_tiles, longest = (
-        tl.zeros([BLOCK], tl.float32),
-        tl.zeros([BLOCK], tl.float32),
-        tl.zeros([BLOCK], tl.int32),
-    )
-    for first in range(0, batch.size, BLOCK):
-        tiles, steps = _extent(batch, rule, first + tl.arange(0, BLOCK))
-        total, all_tiles, longest = total + tiles.to(tl.float32) * steps, all_tiles + tiles, tl.maximum(longest, steps)
-    all_steps = tl.maximum(tl.sum(total), 1.0)
-    even = tl.sum(all_tiles) * tl.max(longest) <= 1.125 * all_steps
-    items_per_step = tl.where(even, rule.even_items, rule.ragged_items) / all_steps
+    all_steps, all_tiles, longest = _survey(batch, rule)
+    even = (all_tiles * longest <= 1.125 * all_steps) & (all_tiles <= rule.even_items)
+    items_per_step = tl.where(even, rule.even_items, rule.ragged_items) / tl.maximum(all_steps, 1.0)
 
     own_tiles, own_steps = _extent(batch, rule, number)
     own_splits = _splits(work, rule, own_steps, items_per_step)
@@ -76,19 +84,36 @@ def _place(batch: Batch, work: Work, rule: Rule, number: tl.tensor) -> None:
     # Only overlapping offsets can ask for more than the capacity. Such a batch gets no work at all.
     fits = count <= work.capacity
     own_items = tl.where(fits, own_tiles * own_splits, 0)
-    tl.store(work.table + HEADER + 2 * number, before.to(tl.int32))
-    tl.store(work.table + HEADER + 2 * number + 1, tl.where(own_items > 0, own_splits, 0))
+    tl.store(entry_of(work, number), before.to(tl.int32))
+    tl.store(entry_of(work, number) + 1, tl.where(own_items > 0, own_splits, 0))
     for first in range(0, own_items, BLOCK):
         offsets = first + tl.arange(0, BLOCK)
-        tl.store(work.table + HEADER + 2 * batch.size + before + offsets, number, offsets < own_items)
+        tl.store(work.table + HEADER + before + offsets, number, offsets < own_items)
     if number == 0:
         tl.store(work.table + ITEM_COUNT, tl.where(fits, count, 0).to(tl.int32))
+        tl.store(work.table + TICKET, 0)
 
 
 @triton.jit
-def schedule(batch: Batch, works: tl.tuple, rules: tl.tuple, OVERLAP: tl.constexpr) -> None:
-    """One program for each sequence and each of the two attention kernels."""
+def _prefill_processors(batch: Batch, rules: tl.tuple, processors: tl.tensor) -> tl.tensor:
+    """The processors that prefill needs to end when decode does on the others, its arithmetic hidden by the reads."""
+    decode_steps = _survey(batch, rules[0])[0]
+    steps, tiles, _ = _survey(batch, rules[1])
+    time = tl.maximum(steps, 1.0) * rules[1].step_cost
+    share = tl.ceil(processors * (time / (time + decode_steps * rules[0].step_cost)))
+    rounds = tl.maximum(tl.floor(tiles * batch.kv_heads / share), 1.0)  # a part-filled last round would end late
+    return clamp(tl.maximum(share, tl.ceil(tiles * batch.kv_heads / rounds)), 1, processors)
+
+
+@triton.jit
+def schedule(batch: Batch, works: tl.tuple, rules: tl.tuple, processors: tl.tensor, OVERLAP: tl.constexpr) -> None:
+    """Axis 0 is the sequence. Axis 1 is the task: place its decode items, place its prefill items, or share the GPU."""
     follow_previous_kernel(OVERLAP)
-    for kernel in tl.static_range(len(works)):
+    for kernel in tl.static_range(2):
         if (tl.program_id(1) == kernel) & (works[kernel].planned != 0):
             _place(batch, works[kernel], rules[kernel], tl.program_id(0))
+    if (tl.program_id(1) == 2) & (tl.program_id(0) == 0):
+        if works[0].planned != 0:
+            tl.store(works[0].table + PROGRAMS, processors)
+        if works[1].planned != 0:
+            tl.store(works[1].table + PROGRAMS, _prefill_processors(batch, rules, processors))

@@ -45,11 +45,17 @@ def to_logits(products: tl.tensor, scoring: Scoring, scale: tl.tensor, PRECISE: 
 
 
 @triton.jit
-def hide_unseen(scores: tl.tensor, batch: Batch, sequence: Sequence, token: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    """Apply the causal rule, the window and the ends of the sequence to [token, keys]."""
+def hide_earlier(scores: tl.tensor, batch: Batch, sequence: Sequence, token: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    """Apply the window's left edge and the start of the sequence to [token, keys]."""
     first = tl.maximum(sequence.position + token - batch.left, sequence.first_key)
+    return tl.where(keys[None, :] >= first[:, None], scores, NEG_INF)
+
+
+@triton.jit
+def hide_later(scores: tl.tensor, batch: Batch, sequence: Sequence, token: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    """Apply the causal rule or the window's right edge, and the end of the sequence."""
     last = tl.minimum(sequence.position + token + batch.right, sequence.end_key - 1)
-    return tl.where((keys[None, :] >= first[:, None]) & (keys[None, :] <= last[:, None]), scores, NEG_INF)
+    return tl.where(keys[None, :] <= last[:, None], scores, NEG_INF)
 
 
 @triton.jit
@@ -59,13 +65,11 @@ def finite(row_max: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def update(scores: tl.tensor, factor: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor) -> tl.tuple:
-    """One step of the online softmax. Returns the weights, the factor for earlier results, and the new state."""
-    new_max = tl.maximum(row_max, tl.max(scores, 1) * factor)
+def weigh(scores: tl.tensor, factor: tl.tensor, row_max: tl.tensor, step_max: tl.tensor) -> tl.tuple:
+    """One step of the online softmax. Returns the weights, the factor for all earlier sums, and the new maximum."""
+    new_max = tl.maximum(row_max, step_max * factor)
     offset = finite(new_max)
-    weights = tl.exp2(scores * factor - offset[:, None])
-    rescale = tl.exp2(row_max - offset)
-    return weights, rescale, new_max, row_sum * rescale + tl.sum(weights, 1)
+    return tl.exp2(scores * factor - offset[:, None]), tl.exp2(row_max - offset), new_max
 
 
 @triton.jit

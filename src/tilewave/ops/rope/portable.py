@@ -86,7 +86,7 @@ def cos_sin(turning: Turning, token: tl.tuple) -> tl.tuple:
     axis = 0
     if turning.sectioned:
         axis = tl.load(turning.table + turning.pairs + pair, pair < turning.pairs, 0).to(tl.int32) % turning.axes
-    position = tl.load(row_start(turning.positions, (axis,) + token))  # noqa: RUF005
+    position = tl.load(row_start(turning.positions, (axis,) + token))
     phase = ((position.to(tl.int64) * tl.load(turning.table + pair, pair < turning.pairs, 0)) >> 32).to(tl.int32)
 
     # Whole quarter turns come off exactly. A short series serves the rest: the library's sine would use the stack.
@@ -133,8 +133,8 @@ def move_heads(
     for first in range(tl.program_id(1) * STEP, move.heads, tl.num_programs(1) * STEP):
         head = first + tl.arange(0, STEP)
         valid = head < move.heads
-        source = row_start(move.source, token + (head,))  # noqa: RUF005
-        destination = row_start(move.destination, slot + (head,))  # noqa: RUF005
+        source = row_start(move.source, token + (head,))
+        destination = row_start(move.destination, slot + (head,))
         if move.rotated > 0:
             cos, sin = angles
             if turning.neighbours:

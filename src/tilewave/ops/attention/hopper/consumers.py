@@ -1,0 +1,287 @@
+"""The warpgroups that multiply. Each owns 64 rows of a tile, or half the channels of a very wide one."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from tilewave.ops.attention import softmax
+from tilewave.ops.attention.hopper.pipeline import (
+    CONSUMER_ROWS,
+    Ring,
+    Shape,
+    afresh,
+    receive,
+    release,
+    wait_until_empty,
+    wait_until_full,
+)
+from tilewave.ops.attention.jobs import Batch, Job, Queries, query_start, unpack_rows
+from tilewave.ops.attention.results import Results, finish_rows, store_part
+from tilewave.ops.attention.softmax import Scoring
+from tilewave.runtime.device import NEG_INF, Rows, elements
+from tilewave.runtime.gluon import async_load, barrier, view
+
+_LANES = gl.constexpr(
+    gl.DistributedLinearLayout([[8, 0]], [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, 4])
+)
+
+
+class Memory(NamedTuple):
+    q: gl.tuple
+    k: Ring
+    v: Ring
+    mailbox: Ring
+    weights: Ring  # from the first consumer to the second, where they share rows
+
+
+@gluon.constexpr_function
+def _accumulator(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.jit
+def _rows(job: Job, shape: Shape, INDEX: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
+    rows = job.first_row + gl.arange(0, CONSUMER_ROWS, gl.SliceLayout(1, layout))
+    return rows if shape.share_rows else rows + INDEX * CONSUMER_ROWS
+
+
+@gluon.jit
+def _queries(batch: Batch, job: Job, shape: Shape, INDEX: gl.constexpr, layout: gl.constexpr) -> Queries:
+    return unpack_rows(batch, job.sequence, job.kv_head, _rows(job, shape, INDEX, layout))
+
+
+@gluon.jit
+def _own_queries(
+    memory: Memory, PART: gl.constexpr, count: gl.tensor, shape: Shape, INDEX: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    return memory.q[PART].index(afresh(INDEX, count))
+
+
+@gluon.jit
+def _fetch_queries(q: Rows, memory: Memory, batch: Batch, job: Job, shape: Shape, INDEX: gl.constexpr) -> None:
+    """Start copying the rows of Q. They are gathered without TMA, whose boxes would fix the GQA ratio."""
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    queries = _queries(batch, job, shape, INDEX, layout)
+    starts = query_start(q, job.sequence, queries)
+    for part in gl.static_range(len(memory.q)):
+        tile = _own_queries(memory, part, job.item, shape, INDEX)
+        channels = gl.arange(0, tile.shape[1], gl.SliceLayout(0, layout)) + part * shape.main
+        async_load(tile, elements(q, starts, channels), queries.valid[:, None] & (channels < shape.size)[None, :])
+    async_copy.commit_group()
+
+
+@gluon.jit
+def _await_queries(memory: Memory, use: gl.tensor, shape: Shape, INDEX: gl.constexpr) -> gl.tensor:
+    """Q's main part: in registers if it fits there, which halves the reads of shared memory."""
+    async_copy.wait_group(0)
+    if shape.q_in_registers:
+        barrier()
+        return _own_queries(memory, 0, use, shape, INDEX).load(gl.DotOperandLayout(0, _accumulator(shape.keys), 2))
+    else:
+        fence_async_shared()
+        barrier()
+        return use
+
+
+@gluon.jit
+def _start_products(q: gl.tensor, memory: Memory, use: gl.tensor, shape: Shape, INDEX: gl.constexpr) -> gl.tensor:
+    slot = wait_until_full(memory.k, use)
+    products = gl.zeros([CONSUMER_ROWS, shape.keys], gl.float32, _accumulator(shape.keys))
+    for part in gl.static_range(len(memory.q)):
+        queries = q if shape.q_in_registers else _own_queries(memory, part, use, shape, INDEX)
+        keys = memory.k.parts[part].index(slot).permute((1, 0))
+        products = warpgroup_mma(queries, keys, products, use_acc=part > 0, is_async=True)
+    return products
+
+
+@gluon.jit
+def _finish_products(
+    products: gl.tensor, memory: Memory, use: gl.tensor, shape: Shape, BEHIND: gl.constexpr
+) -> gl.tensor:
+    """Wait for Q.K, behind which BEHIND more products are queued."""
+    scores = warpgroup_mma_wait(BEHIND, deps=[products])
+    if not shape.v_is_main:
+        release(memory.k, use)
+    return scores
+
+
+@gluon.jit
+def _start_sum(
+    weights: gl.tensor, summed: gl.tensor, memory: Memory, use: gl.tensor, shape: Shape, INDEX: gl.constexpr
+) -> gl.tensor:
+    v = memory.v.parts[0].index(wait_until_full(memory.v, use))
+    if shape.share_rows:
+        return warpgroup_mma(weights, view(v, [2, shape.keys, summed.shape[1]], 2).index(INDEX), summed, is_async=True)
+    else:
+        return warpgroup_mma(weights, v, summed, is_async=True)
+
+
+@gluon.jit
+def _finish_sum(pending: gl.tensor, weights: gl.tensor, memory: Memory, use: gl.tensor) -> gl.tensor:
+    summed = warpgroup_mma_wait(0, deps=[pending, weights])[0]
+    release(memory.v, use)
+    return summed
+
+
+@gluon.jit
+def _lane_sums(weights: gl.tensor) -> gl.tensor:
+    """[rows, 4]: a row's sum in each of the four lanes that hold it. Adding those up can wait for the last step."""
+    lanes = gl.sum(gl.sum(weights.reshape(CONSUMER_ROWS, weights.shape[1] // 8, 4, 2), 1), 2)
+    return gl.convert_layout(lanes, _LANES, assert_trivial=True)
+
+
+@gluon.jit
+def _totals(state: gl.tuple) -> gl.tuple:
+    """The row maximum and the row sum."""
+    return state[0], gl.convert_layout(gl.sum(state[1], 1), state[0].type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def _weigh(
+    products: gl.tensor, state: gl.tuple, step: gl.tensor, token: gl.tensor, job: Job, batch: Batch, scoring: Scoring
+) -> gl.tuple:
+    """One step's softmax: the weights, the factor for the sum so far, and the new (row maximum, lane sums)."""
+    scores, factor = softmax.to_logits(products, scoring, scoring.scale, False)
+    if (step < job.first_clear) | (step >= job.end_clear):
+        keys = step * products.shape[1] + gl.arange(0, products.shape[1], gl.SliceLayout(0, products.type.layout))
+        scores = softmax.hide_later(scores, batch, job.sequence, token, keys)
+        if step < job.first_clear:
+            scores = softmax.hide_earlier(scores, batch, job.sequence, token, keys)
+    row_max, lane_sums = state
+    # A warp has a scheduler almost to itself, so one long chain of maxima would leave it waiting: take four short ones.
+    quarters = gl.max(scores.reshape(CONSUMER_ROWS, scores.shape[1] // 32, 32), 1)
+    step_max = gl.convert_layout(gl.max(quarters, 1), row_max.type.layout, assert_trivial=True)
+    weights, rescale, row_max = softmax.weigh(scores, factor, row_max, step_max)
+    by_lane = gl.convert_layout(rescale, gl.SliceLayout(1, lane_sums.type.layout), assert_trivial=True)
+    return weights, rescale, (row_max, lane_sums * by_lane[:, None] + _lane_sums(weights))
+
+
+@gluon.jit
+def _per_row(values: gl.tensor, summed: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(values, gl.SliceLayout(1, summed.type.layout), assert_trivial=True)
+
+
+@gluon.jit
+def _as_operand(weights: gl.tensor, summed: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    return gl.convert_layout(weights.to(dtype), gl.DotOperandLayout(0, summed.type.layout, 2))
+
+
+@gluon.jit
+def _store(
+    summed: gl.tensor, state: gl.tuple, results: Results, batch: Batch, job: Job, shape: Shape, INDEX: gl.constexpr
+) -> None:
+    layout: gl.constexpr = summed.type.layout
+    first: gl.constexpr = INDEX * summed.shape[1] if shape.share_rows else 0
+    row_max, row_sum = _per_row(state[0], summed), _per_row(state[1], summed)
+    if job.splits > 1:
+        channels = first + gl.arange(0, summed.shape[1], gl.SliceLayout(0, layout))
+        store_part(
+            results, batch, job, _rows(job, shape, INDEX, layout), channels, (summed, row_max, row_sum), shape.rows
+        )
+    else:
+        factor = finish_rows(results, job.sequence, _queries(batch, job, shape, INDEX, layout), row_max, row_sum)
+        # Shuffles within each warp give a thread 8 adjacent bytes to store.
+        wide: gl.constexpr = gl.DotOperandLayout(0, layout, 4)
+        out = gl.convert_layout((summed * factor[:, None]).to(results.out.base.dtype.element_ty), wide)
+        queries, columns = (
+            _queries(batch, job, shape, INDEX, wide),
+            first + gl.arange(0, out.shape[1], gl.SliceLayout(0, wide)),
+        )
+        pointers = elements(results.out, query_start(results.out, job.sequence, queries), columns)
+        gl.store(pointers, out, queries.valid[:, None] & (columns < results.channels)[None, :])
+
+
+@gluon.jit
+def _hand_over(weights: gl.tensor, rescale: gl.tensor, state: gl.tuple, memory: Memory, use: gl.tensor) -> None:
+    """Give a step's weights to the consumer that sums the other half of the channels."""
+    wait_until_empty(memory.weights, use)
+    memory.weights.parts[0].index(0).store(weights)
+    memory.weights.parts[1].index(0).store(rescale)
+    memory.weights.parts[1].index(1).store(state[0])
+    memory.weights.parts[1].index(2).store(state[1])
+    fence_async_shared()
+    barrier()
+    mbarrier.arrive(memory.weights.full.index(0))
+
+
+@gluon.jit
+def consume(
+    q_rows: Rows, results: Results, batch: Batch, scoring: Scoring, memory: Memory, shape: Shape, INDEX: gl.constexpr
+) -> None:
+    dtype: gl.constexpr = q_rows.base.dtype.element_ty
+    by_row: gl.constexpr = gl.SliceLayout(1, _accumulator(shape.keys))
+    jobs, use = 0, 0
+    job = receive(memory.mailbox, jobs)
+    _fetch_queries(q_rows, memory, batch, job, shape, INDEX)
+    while tl.condition(job.splits > 0, disable_licm=True):  # what is hoisted out of these loops spills
+        token = _queries(batch, job, shape, INDEX, _accumulator(shape.keys)).token
+        state = (
+            gl.full([CONSUMER_ROWS], NEG_INF, gl.float32, by_row),
+            gl.zeros([CONSUMER_ROWS, 4], gl.float32, _LANES),
+        )
+        summed = gl.zeros([CONSUMER_ROWS, shape.width], gl.float32, _accumulator(shape.width))
+        q = _await_queries(memory, use, shape, INDEX)
+        scores = _finish_products(_start_products(q, memory, use, shape, INDEX), memory, use, shape, 0)
+        exact, rescale, state = _weigh(scores, state, job.end_step - 1, token, job, batch, scoring)
+        weights = _as_operand(exact, summed, dtype)
+        if shape.share_rows:
+            _hand_over(weights, rescale, _totals(state), memory, use)
+
+        for done in tl.range(1, job.end_step - job.first_step, disable_licm=True):
+            if shape.overlap:
+                products = _start_products(q, memory, use + 1, shape, INDEX)
+            pending = _start_sum(weights, summed, memory, use, shape, INDEX)
+            if not shape.overlap:
+                summed = _finish_sum(pending, weights, memory, use)
+                products = _start_products(q, memory, use + 1, shape, INDEX)
+            scores = _finish_products(products, memory, use + 1, shape, 1 if shape.overlap else 0)
+            exact, rescale, state = _weigh(scores, state, job.end_step - 1 - done, token, job, batch, scoring)
+            if shape.overlap:
+                if shape.pin:
+                    wait_until_full(memory.v, use)  # passes at once, but ptxas cannot move the next wait above a branch
+                summed = _finish_sum(pending, weights, memory, use)
+            weights = _as_operand(exact, summed, dtype)
+            use += 1
+            if shape.share_rows:
+                _hand_over(weights, rescale, _totals(state), memory, use)
+            summed *= _per_row(rescale, summed)[:, None]
+
+        # The next job's queries arrive during this one's last product and its stores.
+        pending = _start_sum(weights, summed, memory, use, shape, INDEX)
+        jobs += 1
+        next_job = receive(memory.mailbox, jobs)
+        _fetch_queries(q_rows, memory, batch, next_job, shape, INDEX)
+        _store(_finish_sum(pending, weights, memory, use), _totals(state), results, batch, job, shape, INDEX)
+        job, use = next_job, use + 1
+    async_copy.wait_group(0)
+
+
+@gluon.jit
+def sum_other_half(results: Results, batch: Batch, memory: Memory, shape: Shape) -> None:
+    """The second consumer of a very wide head. It takes its weights from the first."""
+    by_row: gl.constexpr = gl.SliceLayout(1, _accumulator(shape.width))
+    jobs, use = 0, 0
+    job = receive(memory.mailbox, jobs)
+    while tl.condition(job.splits > 0, disable_licm=True):
+        summed = gl.zeros([CONSUMER_ROWS, shape.width], gl.float32, _accumulator(shape.width))
+        state = (gl.zeros([CONSUMER_ROWS], gl.float32, by_row), gl.zeros([CONSUMER_ROWS], gl.float32, by_row))
+        for _ in tl.range(job.end_step - job.first_step, disable_licm=True):
+            wait_until_full(memory.weights, use)
+            weights, per_row = memory.weights.parts[0].index(0), memory.weights.parts[1]
+            summed *= per_row.index(0).load(by_row)[:, None]
+            state = (per_row.index(1).load(by_row), per_row.index(2).load(by_row))
+            summed = _finish_sum(_start_sum(weights, summed, memory, use, shape, 1), weights, memory, use)
+            release(memory.weights, use)
+            use += 1
+        _store(summed, state, results, batch, job, shape, 1)
+        jobs += 1
+        job = receive(memory.mailbox, jobs)

@@ -1,0 +1,136 @@
+"""The two warps that feed a program: one chooses the jobs and copies K, the other copies V."""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+
+from tilewave.ops.attention.flash import Pages
+from tilewave.ops.attention.hopper.pipeline import COLUMNS, Ring, Shape, post, receive, wait_until_empty
+from tilewave.ops.attention.jobs import PROGRAMS, TICKET, Batch, Job, Sequence, Work, find_job, item_count
+from tilewave.runtime.device import clamp, row_start
+from tilewave.runtime.gluon import barrier, tma_load, view
+
+
+@gluon.jit
+def _boxes(pages: Pages, job: Job, first_key: gl.tensor, shape: Shape) -> gl.tuple:
+    """The (outer, token) of each box of a step. TMA gives zeros for a page that does not exist, such as -1."""
+    boxes = ()
+    for box in gl.static_range(shape.keys // shape.box):
+        key = first_key + box * shape.box
+        if pages is None:
+            place = (job.sequence.number, job.sequence.k_begin + key)
+        else:
+            entry = row_start(pages.table, (job.sequence.number,)) + key // pages.size * pages.table.channel_stride
+            seen = (key + shape.box > job.sequence.first_key) & (key < job.sequence.end_key)
+            place = (clamp(gl.load(entry, seen, -1), -1, pages.count), key % pages.size)
+        boxes = boxes + (place,)  # type: ignore[assignment]
+    return boxes
+
+
+@gluon.jit
+def _scrub(tile: gl.shared_memory_descriptor, sequence: Sequence, first_key: gl.tensor, KEYS: gl.constexpr) -> None:
+    """Zero the values of keys outside the sequence. Their weights are 0, but 0 times a stale NaN is NaN."""
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [1, 1], [1, 0])
+    blocks: gl.constexpr = tile.shape[1] // COLUMNS
+    pieces = view(tile, [blocks * KEYS // 8, 8, COLUMNS], 2)
+    for piece in range(blocks * KEYS // 8):
+        key = first_key + piece * 8 % KEYS
+        if (key < sequence.first_key) | (key + 8 > sequence.end_key):
+            keys = key + gl.arange(0, 8, gl.SliceLayout(1, layout))[:, None]
+            values = pieces.index(piece).load(layout)
+            inside = (keys >= sequence.first_key) & (keys < sequence.end_key)
+            pieces.index(piece).store(gl.where(inside, values, gl.zeros_like(values)))
+    fence_async_shared()
+    barrier()
+
+
+@gluon.jit
+def _copy_steps(
+    source: tma.tensor_descriptor,
+    ring: Ring,
+    pages: Pages,
+    job: Job,
+    counts: gl.tuple,
+    shape: Shape,
+    VALUES: gl.constexpr,
+) -> gl.tuple:
+    """Copy a job's tiles into a ring, last step first. `counts` is the ring's uses and scrubbed tiles so far."""
+    uses, scrubs = counts
+    boxes: gl.constexpr = shape.keys // shape.box
+    channels: gl.constexpr = ring.parts[0].shape[2] + (len(ring.parts) - 1) * shape.tail
+    for done in tl.range(job.end_step - job.first_step, disable_licm=True):
+        first_key = (job.end_step - 1 - done) * shape.keys
+        places = _boxes(pages, job, first_key, shape)
+        slot = wait_until_empty(ring, uses)
+        stale = VALUES & ((first_key < job.sequence.first_key) | (first_key + shape.keys > job.sequence.end_key))
+        landed = ring.full.index(gl.where(stale, shape.stages, slot))
+        mbarrier.expect(landed, 2 * shape.keys * channels)
+        for box in gl.static_range(boxes):
+            for part in gl.static_range(len(ring.parts)):
+                tile = ring.parts[part].index(slot)
+                pieces = view(tile, [tile.shape[1] // COLUMNS * boxes, 1, 1, shape.box, COLUMNS], 4)
+                for block in gl.static_range(tile.shape[1] // COLUMNS):
+                    place = [places[box][0], job.kv_head, places[box][1], part * shape.main + block * COLUMNS]
+                    tma_load(source, place, landed, pieces.index(block * boxes + box))
+        if stale:
+            mbarrier.wait(landed, scrubs & 1)
+            _scrub(ring.parts[0].index(slot), job.sequence, first_key, shape.keys)
+            mbarrier.arrive(ring.full.index(slot))
+            scrubs += 1
+        uses += 1
+    return uses, scrubs
+
+
+@gluon.jit
+def _job_for(ticket: gl.tensor, items: gl.tensor, together: gl.tensor, batch: Batch, work: Work, shape: Shape) -> Job:
+    """Tickets run through all items for `together` KV heads, whose keys fit in L2, and then for the next ones."""
+    first_head = ticket // (items * together) * together
+    rest, heads = ticket - first_head * items, gl.minimum(together, batch.kv_heads - first_head)
+    job = find_job(batch, work, rest // heads, first_head + rest % heads, shape.rows, shape.keys)
+    if job.first_step == job.end_step:  # the pipeline needs a step, so a job with none gets one in which all is hidden
+        zero, own = job.splits * 0, job.sequence
+        sequence = Sequence(own.number, own.q_begin, own.rows, own.k_begin, own.position, zero, zero)
+        job = Job(sequence, job.kv_head, job.item, job.splits, job.first_row, zero, zero, zero, zero + 1)
+    return job
+
+
+@gluon.jit
+def lead(
+    k: tma.tensor_descriptor,
+    keys: Ring,
+    mailbox: Ring,
+    pages: Pages,
+    batch: Batch,
+    work: Work,
+    together: gl.tensor,
+    shape: Shape,
+) -> None:
+    """Take jobs until none is left: announce each, and copy its keys."""
+    items, programs, program = item_count(work), gl.num_programs(0), gl.program_id(0)
+    if work.planned != 0:  # beside a decode kernel, some programs leave at once and make room for it
+        programs = gl.minimum(programs, gl.load(work.table + PROGRAMS))
+    tickets = gl.where(program < programs, items * batch.kv_heads, 0)
+    ticket, jobs, counts = program, 0, (0, 0)
+    while tl.condition(ticket < tickets, disable_licm=True):  # a producer has few registers to hoist into
+        job = _job_for(ticket, items, together, batch, work, shape)
+        post(mailbox, jobs, job)
+        counts = _copy_steps(k, keys, pages, job, counts, shape, shape.v_is_main)
+        jobs += 1
+        if work.planned != 0:
+            ticket = programs + gl.atomic_add(work.table + TICKET, 1, sem="relaxed")
+        else:  # items get shorter, so going back and forth evens out the programs' sums
+            ticket = jobs * programs + gl.where(jobs % 2 == 0, program, programs - 1 - program)
+    z = jobs * 0
+    post(mailbox, jobs, Job(Sequence(z, z, z, z, z, z, z), z, z, z, z, z, z, z, z))
+
+
+@gluon.jit
+def copy_values(v: tma.tensor_descriptor, values: Ring, mailbox: Ring, pages: Pages, shape: Shape) -> None:
+    jobs, counts = 0, (0, 0)
+    job = receive(mailbox, jobs)
+    while tl.condition(job.splits > 0, disable_licm=True):
+        if not shape.v_is_main:
+            counts = _copy_steps(v, values, pages, job, counts, shape, True)
+        jobs += 1
+        job = receive(mailbox, jobs)

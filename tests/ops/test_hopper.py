@@ -1,0 +1,52 @@
+"""The Gluon kernel, which has no interpreter, on batches large enough for each program to take several jobs."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import DEVICE, assert_passes
+
+from tilewave import target
+from tilewave.ops.attention.cases import AttentionCase
+
+pytestmark = pytest.mark.gpu
+
+VARIANTS = [
+    {"layout": "dense", "size": 64},
+    {"layout": "dense", "size": 128, "heads_first": True, "softcap": 8.0, "dtype": torch.bfloat16},
+    {"layout": "varlen", "size": 128, "sinks": True},
+    {"layout": "varlen", "size": 192, "value_size": 128},
+    {"layout": "varlen", "size": 512},
+    {"layout": "paged", "size": 64, "page_size": 8},
+    {"layout": "paged", "size": 80, "page_size": 48, "scales": "numbers"},
+    {"layout": "paged", "size": 128, "dtype": torch.bfloat16},
+    {"layout": "paged", "size": 256, "page_size": 256},
+    {"layout": "paged", "size": 320, "value_size": 256},
+    {"layout": "paged", "size": 576, "value_size": 512, "latent": True},
+]
+
+
+@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: f"{variant['layout']}-{variant['size']}")
+@settings(max_examples=30)
+@given(data=st.data())
+def test_random_batches(variant, data):
+    if target.architecture(DEVICE.index) != "sm_90":
+        pytest.skip("needs sm_90")
+    draw, queries, edge = data.draw, st.sampled_from([1, 0, 2, 9, 64, 333, 700]), st.just(-1) | st.integers(0, 900)
+    keys = st.integers(1, 2500)
+    if variant["layout"] == "dense":
+        queries = st.just(draw(queries))
+    kv_heads = draw(st.sampled_from([4, 1, 3]))
+    case = AttentionCase(
+        lengths=tuple(draw(st.lists(st.tuples(queries, keys), min_size=1, max_size=6))),
+        heads=kv_heads * draw(st.sampled_from([4, 1, 7])),
+        kv_heads=kv_heads,
+        causal=draw(st.booleans()),
+        window=(draw(edge), draw(edge)),
+        q_start=draw(st.integers(-100, 2000)) if "sinks" in variant else None,
+        kv_start=draw(st.integers(0, 300)) if "sinks" in variant else None,
+        num_splits=draw(st.none() | st.integers(1, 5)),
+        lse=True,
+        **variant,
+    )
+    assert_passes(case, "hopper")
