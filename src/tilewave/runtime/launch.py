@@ -36,10 +36,17 @@ class Plan:
     scratch: list[Buffer] = field(default_factory=list)
 
 
-def options(target: Target, warps: int, stages: int = 1) -> dict[str, Any]:
-    """Compiler options for a kernel that begins with `device.follow_previous_kernel`."""
-    common = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
-    return common | ({"launch_pdl": True} if target.overlaps_launches else {})
+def options(target: Target, warps: int, stages: int = 1, resident: int | None = None) -> dict[str, Any]:
+    """Compiler options for a kernel that begins with `device.follow_previous_kernel`.
+
+    `resident` is how many programs share an SM's registers. Left to itself, ptxas will spill a few to fit one more.
+    """
+    chosen = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+    if target.overlaps_launches:
+        chosen["launch_pdl"] = True
+    if resident and not target.is_amd:
+        chosen["maxnreg"] = min(255, 2048 // (warps * resident) // 8 * 8)
+    return chosen
 
 
 def map_arguments(change: Callable[[Any], Any], argument: Any) -> Any:

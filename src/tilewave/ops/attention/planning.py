@@ -24,7 +24,7 @@ from tilewave.target import Target
 DECODE_ROWS = 32  # a sequence with up to this many query tokens x heads in a group counts as decode
 MIN_SPLIT_KEYS = 128  # a shorter split spends more on starting and merging than it saves
 RAGGED_WAVES = 3  # items for each resident program, when lengths differ
-DECODE_COST_ROWS = 110  # reading a key takes an H100's SM about as long as multiplying it with this many rows
+DECODE_COST_ROWS = 150  # reading a key takes an H100's SM about as long as multiplying it with this many rows
 INVARIANT_SPLIT_KEYS, INVARIANT_SPLITS = 512, 32  # a rule that looks at the sequence's own length only
 
 
@@ -160,7 +160,8 @@ def _combine(problem: Attention, target: Target, name: str, kernel: Kernel, shar
     work, channels = share.work, power_of_two(problem.value_size)
     heads = problem.batch * problem.kv_heads if work.capacity and work.max_splits > 1 else 0
     typical_rows = min(problem.q.shape[0] * problem.q.shape[1] * problem.group // max(problem.batch, 1), len(rows))
-    grid = (heads, max(1, min(typical_rows, 32 * target.processors // max(heads, 1))))
-    arguments = (share.results, share.batch, work, kernel.rows, min(32, 4096 // channels), channels)
+    grid = (heads, max(1, min(typical_rows, 8 * target.processors // max(heads, 1))))
+    block = min(32, 4096 // channels)
+    arguments = (share.results, share.batch, work, kernel.rows, block, channels, target.overlaps_launches)
     detail = f"{'up to ' if work.planned else ''}{work.max_splits} splits"
-    return Launch(f"combine_{name}", combine, grid, (*arguments, target.overlaps_launches), options(target, 4), detail)
+    return Launch(f"combine_{name}", combine, grid, arguments, options(target, 4, resident=4), detail)

@@ -42,9 +42,6 @@ def kernel(name: str, problem: Attention, target: Target, tile: tiles.Tile) -> p
     head = Head(*map(tl.constexpr, (*cuts, name != "prefill")))
     inputs = Inputs(rows(problem.q), rows(problem.k), rows(problem.v), pages(problem))
 
-    # Left to itself, ptxas will spill a few registers to fit one more program on an SM.
-    registers = {} if target.is_amd else {"maxnreg": min(255, 2048 // (tile.warps * tile.resident) // 8 * 8)}
-
     def launch(share: planning.Share) -> Launch:
         grid = (share.work.capacity * problem.kv_heads, ceil_div(problem.value_size, value_block))
         arguments = (inputs, share.results, share.batch, share.work, share.scoring, head, tile.rows, tile.keys)
@@ -53,7 +50,7 @@ def kernel(name: str, problem: Attention, target: Target, tile: tiles.Tile) -> p
             flash,
             grid,
             (*arguments, target.overlaps_launches),
-            options(target, tile.warps, stages) | registers,
+            options(target, tile.warps, stages, tile.resident),
             str(tile),
             multiplies=problem.q.dtype.itemsize == 2,
         )

@@ -65,34 +65,58 @@ def store_part(
 
 
 @triton.jit
+def _merge_rows(
+    results: Results,
+    batch: Batch,
+    sequence: Sequence,
+    items: tl.tuple,
+    TILE_ROWS: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    """Merge blocks of [ROWS, SPLITS, CHANNELS], in a fixed order."""
+    first_item, tiles, splits = items
+    kv_head, channels = tl.program_id(0) % batch.kv_heads, tl.arange(0, CHANNELS)
+    for first_row in range(tl.program_id(1) * ROWS, sequence.rows, tl.num_programs(1) * ROWS):
+        rows = first_row + tl.arange(0, ROWS)
+        queries = unpack_rows(batch, sequence, kv_head, rows)
+        tile_item = first_item + (tiles - 1 - first_row // TILE_ROWS) * splits
+        row_max, row_sum = tl.full([ROWS], NEG_INF, tl.float32), tl.zeros([ROWS], tl.float32)
+        summed = tl.zeros([ROWS, CHANNELS], tl.float32)
+        for first_split in range(0, splits, SPLITS):
+            split = first_split + tl.arange(0, SPLITS)[None, :]
+            part = _part(batch, tile_item + split, kv_head, (rows % TILE_ROWS)[:, None], TILE_ROWS)
+            valid = queries.valid[:, None] & (split < splits)
+            lses = tl.load(results.part_lses + part, valid, NEG_INF)
+            pointers = results.parts + part[:, :, None] * results.channels + channels[None, None, :]
+            outs = tl.load(pointers, valid[:, :, None] & (channels < results.channels)[None, None, :], 0.0)
+            new_max = tl.maximum(row_max, tl.max(lses, 1))
+            weights, rescale = tl.exp2(lses - finite(new_max)[:, None]), tl.exp2(row_max - finite(new_max))
+            summed = summed * rescale[:, None] + tl.sum(outs * weights[:, :, None], 1)
+            row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
+        out = summed * finish_rows(results, sequence, queries, row_max, row_sum)[:, None]
+        starts = query_start(results.out, sequence, queries)
+        store_rows(results.out, starts, queries.valid, channels, results.channels, out)
+
+
+@triton.jit
 def combine(
     results: Results,
     batch: Batch,
     work: Work,
     ROWS: tl.constexpr,
-    SPLITS: tl.constexpr,
+    BLOCK: tl.constexpr,
     CHANNELS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Merge the splits, in a fixed order. Axis 0 is the sequence and KV head; axis 1 strides over the rows."""
-    sequence, kv_head = read_sequence(batch, tl.program_id(0) // batch.kv_heads), tl.program_id(0) % batch.kv_heads
-    first_item, tiles, splits = items_of(work, sequence, ROWS)
-    channels = tl.arange(0, CHANNELS)
-    follow_previous_kernel(OVERLAP)  # what is read above was complete before the attention kernel let this one start
-    for row in range(tl.program_id(1), tl.where(splits > 1, sequence.rows, 0), tl.num_programs(1)):
-        row_max, row_sum = tl.full([1], NEG_INF, tl.float32), tl.zeros([1], tl.float32)
-        summed = tl.zeros([CHANNELS], tl.float32)
-        for first in range(0, splits, SPLITS):
-            split = first + tl.arange(0, SPLITS)
-            part = _part(batch, first_item + (tiles - 1 - row // ROWS) * splits + split, kv_head, row % ROWS, ROWS)
-            lses = tl.load(results.part_lses + part, split < splits, NEG_INF)
-            inside = (split < splits)[:, None] & (channels < results.channels)[None, :]
-            outs = tl.load(results.parts + part[:, None] * results.channels + channels[None, :], inside, 0.0)
-            new_max = tl.maximum(row_max, tl.max(lses))
-            weights, rescale = tl.exp2(lses - finite(new_max)), tl.exp2(row_max - finite(new_max))
-            summed = summed * rescale + tl.sum(outs * weights[:, None], 0)
-            row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights)
-        queries = unpack_rows(batch, sequence, kv_head, row + tl.arange(0, 1))
-        out = summed[None, :] * finish_rows(results, sequence, queries, row_max, row_sum)[:, None]
-        starts = query_start(results.out, sequence, queries)
-        store_rows(results.out, starts, queries.valid, channels, results.channels, out)
+    """Merge the splits, BLOCK parts at a time. Axis 0 is the sequence and KV head; axis 1 strides over the rows."""
+    sequence = read_sequence(batch, tl.program_id(0) // batch.kv_heads)
+    items = items_of(work, sequence, ROWS)  # complete before the attention kernel let this one start
+    splits = items[2]
+    # Programs with nothing to merge leave at once. The first waits, so that this kernel never ends before that one.
+    follow_previous_kernel(OVERLAP, (splits > 1) | (tl.program_id(0) == 0))
+    if splits > 4:
+        _merge_rows(results, batch, sequence, items, ROWS, 1, BLOCK, CHANNELS)
+    elif splits > 1:
+        _merge_rows(results, batch, sequence, items, ROWS, BLOCK // 4, 4, CHANNELS)

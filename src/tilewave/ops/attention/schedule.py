@@ -12,6 +12,7 @@ from tilewave.ops.attention.jobs import HEADER, ITEM_COUNT, PROGRAMS, TICKET, Ba
 from tilewave.runtime.device import clamp, follow_previous_kernel
 
 BLOCK = tl.constexpr(128)  # sequences looked at in one step
+EVEN_STEPS = tl.constexpr(96)  # in longer items, processors drift apart by more than extra splits cost
 
 
 class Rule(NamedTuple):
@@ -20,9 +21,7 @@ class Rule(NamedTuple):
     min_rows: tl.tensor
     max_rows: tl.tensor
     min_splits: tl.tensor
-    even_items: (
-        tl.tensor
-    )  # the items to aim for when one wave of equal items can hold the batch; 0: look at each one alone
+    even_items: tl.tensor  # the items to aim for if one wave of equal ones can hold the batch; 0: split each alone
     ragged_items: tl.tensor  # and otherwise, which takes smaller items to finish together
     step_cost: tl.tensor  # a processor's time for one step, relative to the other kernel's
     tile_rows: tl.constexpr
@@ -68,6 +67,7 @@ def _place(batch: Batch, work: Work, rule: Rule, number: tl.tensor) -> None:
     """
     all_steps, all_tiles, longest = _survey(batch, rule)
     even = (all_tiles * longest <= 1.125 * all_steps) & (all_tiles <= rule.even_items)
+    even &= all_steps <= rule.even_items * EVEN_STEPS
     items_per_step = tl.where(even, rule.even_items, rule.ragged_items) / tl.maximum(all_steps, 1.0)
 
     own_tiles, own_steps = _extent(batch, rule, number)

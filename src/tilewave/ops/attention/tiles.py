@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilewave.ops.attention.problem import Attention
-from tilewave.target import Target
+from tilewave.runtime.buffer import FP8
+from tilewave.target import Family, Target
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,113 @@ class Tiles(NamedTuple):
     short_decode: Tile | None = None  # for a call so small that its time is mostly latency
 
 
+# Each table maps the largest head size of a class to its tile. A second tile is for calls with a mask, ALiBi or FP8,
+# which need more registers. Float32 has one tile for every size.
+Table = dict[int, tuple[Tile, ...]]
+_FLOAT32 = 0
+
+_PREFILL: dict[Family, Table] = {
+    "hopper": {
+        64: (Tile(128, 64, 8, 3),),
+        128: (Tile(128, 64, 8, 3), Tile(128, 32, 8, 3)),
+        256: (Tile(64, 32, 8, 2), Tile(64, 16, 8, 2)),
+        576: (Tile(64, 32, 8, 2, chunk=64),),
+        _FLOAT32: (Tile(64, 32, 8, chunk=32, values=128),),
+    },
+    "blackwell": {
+        64: (Tile(128, 64, 8, 3),),
+        128: (Tile(128, 64, 8, 3), Tile(128, 32, 8, 3)),
+        256: (Tile(64, 32, 8, 2),),
+        576: (Tile(64, 32, 8, 2, chunk=64, values=256),),
+        _FLOAT32: (Tile(64, 32, 8, chunk=32, values=128),),
+    },
+    "ampere": {
+        64: (Tile(128, 64, 8, 3),),
+        128: (Tile(128, 64, 8, 2), Tile(64, 32, 8, 2)),
+        256: (Tile(64, 16, 8, 2), Tile(64, 32, 8, 2, chunk=64)),
+        576: (Tile(32, 32, 8, 2), Tile(32, 32, 8, 2, chunk=64)),
+        _FLOAT32: (Tile(64, 32, 8, chunk=32, values=128),),
+    },
+    "geforce": {
+        64: (Tile(128, 64, 8, 3),),
+        128: (Tile(128, 64, 8, 2), Tile(64, 32, 8, 2)),
+        256: (Tile(64, 32, 8, 2), Tile(64, 16, 8, 2)),
+        576: (Tile(64, 32, 8, 2, chunk=64), Tile(32, 32, 8, 2, chunk=64)),
+        _FLOAT32: (Tile(64, 32, 8, chunk=32, values=128),),
+    },
+    "rdna3": {
+        64: (Tile(128, 32, 8),),
+        128: (Tile(128, 32, 16, chunk=64),),
+        256: (Tile(128, 32, 16, chunk=32), Tile(64, 32, 16, chunk=32)),
+        576: (Tile(64, 32, 16, chunk=32),),
+        _FLOAT32: (Tile(32, 32, 8, chunk=32, values=128),),
+    },
+    "rdna4": {
+        64: (Tile(128, 64, 8),),
+        128: (Tile(128, 32, 8),),
+        256: (Tile(128, 32, 16, chunk=32),),
+        576: (Tile(64, 32, 16, chunk=64),),
+        _FLOAT32: (Tile(32, 32, 8, chunk=32, values=128),),
+    },
+    "cdna": {
+        64: (Tile(128, 64, 4),),
+        128: (Tile(128, 64, 8), Tile(128, 32, 8)),
+        256: (Tile(128, 32, 8, chunk=64), Tile(128, 32, 8, chunk=32)),
+        576: (Tile(64, 32, 8, chunk=64),),
+        _FLOAT32: (Tile(64, 32, 8, chunk=32, values=128),),
+    },
+    "cdna1": {
+        64: (Tile(128, 64, 4),),
+        128: (Tile(128, 32, 8),),
+        256: (Tile(64, 32, 8, chunk=64), Tile(64, 32, 8, chunk=32)),
+        576: (Tile(64, 32, 8, chunk=64), Tile(32, 32, 8, chunk=64)),
+        _FLOAT32: (Tile(64, 32, 8, chunk=32, values=128),),
+    },
+}
+
+_NVIDIA_DECODE: Table = {
+    64: (Tile(16, 128, 4, 2, resident=2),),
+    128: (Tile(16, 64, 2, 2, resident=4), Tile(16, 32, 4, 2, resident=2)),
+    256: (Tile(16, 32, 4, 2, resident=2),),
+    576: (Tile(16, 32, 8, 2),),
+    _FLOAT32: (Tile(16, 32, 4, chunk=32, values=128, resident=2),),
+}
+_CDNA_DECODE: Table = {
+    64: (Tile(16, 128, 4, resident=2),),
+    128: (Tile(16, 64, 4, resident=2),),
+    256: (Tile(16, 64, 4, resident=2), Tile(16, 64, 4, chunk=64, resident=2)),
+    576: (Tile(16, 32, 4, chunk=64, resident=2),),
+    _FLOAT32: _NVIDIA_DECODE[_FLOAT32],
+}
+_DECODE: dict[Family, Table] = {
+    "hopper": _NVIDIA_DECODE | {64: (Tile(16, 128, 4, 2, resident=4), *_NVIDIA_DECODE[64])},
+    "blackwell": _NVIDIA_DECODE,
+    "ampere": _NVIDIA_DECODE,
+    "geforce": _NVIDIA_DECODE,
+    "rdna3": {
+        64: (Tile(16, 64, 4, resident=2),),
+        128: (Tile(16, 128, 8, chunk=64, resident=2), Tile(16, 64, 4, chunk=64, resident=2)),
+        256: (Tile(16, 32, 4, chunk=32, resident=2),),
+        576: (Tile(16, 32, 8, chunk=64, resident=2),),
+        _FLOAT32: _NVIDIA_DECODE[_FLOAT32],
+    },
+    "rdna4": {
+        64: (Tile(16, 128, 8, resident=2),),
+        128: (Tile(16, 128, 8, chunk=64, resident=2),),
+        256: (Tile(16, 64, 4, chunk=64, resident=2),),
+        576: (Tile(16, 32, 8, chunk=64, resident=2),),
+        _FLOAT32: _NVIDIA_DECODE[_FLOAT32],
+    },
+    "cdna": _CDNA_DECODE,
+    "cdna1": _CDNA_DECODE,
+}
+_HOPPER_SHORT_DECODE = Tile(16, 128, 4, resident=2)
+
+
 def choose(problem: Attention, target: Target) -> Tiles:
-    if problem.head_size == 64:
-        return Tiles(Tile(16, 128, 4, 2, resident=4), Tile(128, 64, 8, 3), Tile(16, 128, 4, resident=2))
-    return Tiles(Tile(16, 64, 2, 2, resident=4), Tile(128, 64, 8, 3), Tile(16, 128, 4, resident=2))
+    size = max(problem.head_size, problem.value_size)
+    row = _FLOAT32 if problem.q.dtype.itemsize == 4 else min(limit for limit in _NVIDIA_DECODE if limit >= size)
+    busy = bool(problem.given.keys() & {"mask", "alibi_slopes"}) or FP8 in (problem.k.dtype, problem.v.dtype)
+    decode, prefill = (table[target.family][row][-1 if busy else 0] for table in (_DECODE, _PREFILL))
+    short = target.family == "hopper" and row in (64, 128) and not busy
+    return Tiles(decode, prefill, _HOPPER_SHORT_DECODE if short else None)

@@ -15,6 +15,7 @@ from tilewave.ops.attention import planning, portable
 from tilewave.ops.attention.hopper.kernel import flash_hopper
 from tilewave.ops.attention.hopper.pipeline import COLUMNS, CONSUMER_ROWS, Shape
 from tilewave.ops.attention.problem import Attention
+from tilewave.runtime import compiler
 from tilewave.runtime.buffer import Buffer
 from tilewave.runtime.device import rows
 from tilewave.runtime.gluon import swizzled
@@ -31,8 +32,6 @@ class Pipeline:
     keys: int
     stages: int
     overlap: bool = True
-    q_in_registers: bool = False
-    pin: bool = True
 
 
 def declines(problem: Attention, target: Target) -> str:
@@ -72,9 +71,10 @@ def choose(problem: Attention, target: Target) -> Pipeline:
     q_rows = 64 if value_block > 256 else 128
     room = target.shared_bytes - _BARRIER_BYTES - 2 * q_rows * (main + tail + (keys if value_block > 256 else 0))
     stages = min(2, room // (2 * keys * (main + tail + (0 if v_is_main else value_block))))
-    if main + tail == value_block == 64:  # bound by the softmax, which a third consumer hides better than overlap does
+    # This size is bound by the softmax, which a third consumer hides better than overlap does. Later ptxas spills it.
+    if main + tail == value_block == 64 and compiler.VERSION.startswith("3.6"):
         return Pipeline(3, keys, 3, overlap=False)
-    return Pipeline(2, keys, stages, overlap=not v_is_main)
+    return Pipeline(2, keys, stages, overlap=not (v_is_main or problem.softcap))  # tanh needs the registers
 
 
 def plan(problem: Attention, target: Target) -> Plan:
@@ -91,12 +91,8 @@ def _kernel(name: str, problem: Attention, target: Target, pipeline: Pipeline) -
     tile_rows = CONSUMER_ROWS.value * (1 if share_rows else pipeline.consumers)
     box = gcd(keys, problem.k.shape[1]) if problem.layout == "paged" else keys
     constants = {"size": problem.head_size, "main": main, "tail": tail, "value_block": value_block, "box": box}
-    constants |= {
-        "width": min(value_block, 256),
-        "v_is_main": v_is_main,
-        "rows": tile_rows,
-        "share_rows": share_rows,
-    } | vars(pipeline)
+    constants |= {"width": min(value_block, 256), "v_is_main": v_is_main, "rows": tile_rows, "share_rows": share_rows}
+    constants |= {"packed_keys": problem.layout == "varlen", **vars(pipeline)}
     shape = Shape(**{field: gl.constexpr(value) for field, value in constants.items()})
     sources = (rows(problem.q), _descriptor(problem.k, box), _descriptor(problem.v, box), portable.pages(problem))
 

@@ -19,7 +19,7 @@ from tilewave.ops.attention.hopper.pipeline import (
     Ring,
     Shape,
     afresh,
-    receive,
+    read,
     release,
     wait_until_empty,
     wait_until_full,
@@ -60,44 +60,31 @@ def _queries(batch: Batch, job: Job, shape: Shape, INDEX: gl.constexpr, layout: 
 
 
 @gluon.jit
-def _own_queries(
-    memory: Memory, PART: gl.constexpr, count: gl.tensor, shape: Shape, INDEX: gl.constexpr
-) -> gl.shared_memory_descriptor:
-    return memory.q[PART].index(afresh(INDEX, count))
-
-
-@gluon.jit
 def _fetch_queries(q: Rows, memory: Memory, batch: Batch, job: Job, shape: Shape, INDEX: gl.constexpr) -> None:
     """Start copying the rows of Q. They are gathered without TMA, whose boxes would fix the GQA ratio."""
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     queries = _queries(batch, job, shape, INDEX, layout)
     starts = query_start(q, job.sequence, queries)
     for part in gl.static_range(len(memory.q)):
-        tile = _own_queries(memory, part, job.item, shape, INDEX)
+        tile = memory.q[part].index(afresh(INDEX, job.item))
         channels = gl.arange(0, tile.shape[1], gl.SliceLayout(0, layout)) + part * shape.main
         async_load(tile, elements(q, starts, channels), queries.valid[:, None] & (channels < shape.size)[None, :])
     async_copy.commit_group()
 
 
 @gluon.jit
-def _await_queries(memory: Memory, use: gl.tensor, shape: Shape, INDEX: gl.constexpr) -> gl.tensor:
-    """Q's main part: in registers if it fits there, which halves the reads of shared memory."""
+def _await_queries() -> None:
     async_copy.wait_group(0)
-    if shape.q_in_registers:
-        barrier()
-        return _own_queries(memory, 0, use, shape, INDEX).load(gl.DotOperandLayout(0, _accumulator(shape.keys), 2))
-    else:
-        fence_async_shared()
-        barrier()
-        return use
+    fence_async_shared()
+    barrier()
 
 
 @gluon.jit
-def _start_products(q: gl.tensor, memory: Memory, use: gl.tensor, shape: Shape, INDEX: gl.constexpr) -> gl.tensor:
+def _start_products(memory: Memory, use: gl.tensor, shape: Shape, INDEX: gl.constexpr) -> gl.tensor:
     slot = wait_until_full(memory.k, use)
     products = gl.zeros([CONSUMER_ROWS, shape.keys], gl.float32, _accumulator(shape.keys))
     for part in gl.static_range(len(memory.q)):
-        queries = q if shape.q_in_registers else _own_queries(memory, part, use, shape, INDEX)
+        queries = memory.q[part].index(afresh(INDEX, use))
         keys = memory.k.parts[part].index(slot).permute((1, 0))
         products = warpgroup_mma(queries, keys, products, use_acc=part > 0, is_async=True)
     return products
@@ -192,10 +179,8 @@ def _store(
         # Shuffles within each warp give a thread 8 adjacent bytes to store.
         wide: gl.constexpr = gl.DotOperandLayout(0, layout, 4)
         out = gl.convert_layout((summed * factor[:, None]).to(results.out.base.dtype.element_ty), wide)
-        queries, columns = (
-            _queries(batch, job, shape, INDEX, wide),
-            first + gl.arange(0, out.shape[1], gl.SliceLayout(0, wide)),
-        )
+        queries = _queries(batch, job, shape, INDEX, wide)
+        columns = first + gl.arange(0, out.shape[1], gl.SliceLayout(0, wide))
         pointers = elements(results.out, query_start(results.out, job.sequence, queries), columns)
         gl.store(pointers, out, queries.valid[:, None] & (columns < results.channels)[None, :])
 
@@ -215,13 +200,13 @@ def _hand_over(weights: gl.tensor, rescale: gl.tensor, state: gl.tuple, memory: 
 
 @gluon.jit
 def consume(
-    q_rows: Rows, results: Results, batch: Batch, scoring: Scoring, memory: Memory, shape: Shape, INDEX: gl.constexpr
+    q: Rows, results: Results, batch: Batch, scoring: Scoring, memory: Memory, shape: Shape, INDEX: gl.constexpr
 ) -> None:
-    dtype: gl.constexpr = q_rows.base.dtype.element_ty
+    dtype: gl.constexpr = q.base.dtype.element_ty
     by_row: gl.constexpr = gl.SliceLayout(1, _accumulator(shape.keys))
     jobs, use = 0, 0
-    job = receive(memory.mailbox, jobs)
-    _fetch_queries(q_rows, memory, batch, job, shape, INDEX)
+    job = read(memory.mailbox, jobs)
+    _fetch_queries(q, memory, batch, job, shape, INDEX)
     while tl.condition(job.splits > 0, disable_licm=True):  # what is hoisted out of these loops spills
         token = _queries(batch, job, shape, INDEX, _accumulator(shape.keys)).token
         state = (
@@ -229,8 +214,8 @@ def consume(
             gl.zeros([CONSUMER_ROWS, 4], gl.float32, _LANES),
         )
         summed = gl.zeros([CONSUMER_ROWS, shape.width], gl.float32, _accumulator(shape.width))
-        q = _await_queries(memory, use, shape, INDEX)
-        scores = _finish_products(_start_products(q, memory, use, shape, INDEX), memory, use, shape, 0)
+        _await_queries()
+        scores = _finish_products(_start_products(memory, use, shape, INDEX), memory, use, shape, 0)
         exact, rescale, state = _weigh(scores, state, job.end_step - 1, token, job, batch, scoring)
         weights = _as_operand(exact, summed, dtype)
         if shape.share_rows:
@@ -238,16 +223,15 @@ def consume(
 
         for done in tl.range(1, job.end_step - job.first_step, disable_licm=True):
             if shape.overlap:
-                products = _start_products(q, memory, use + 1, shape, INDEX)
+                products = _start_products(memory, use + 1, shape, INDEX)
             pending = _start_sum(weights, summed, memory, use, shape, INDEX)
             if not shape.overlap:
                 summed = _finish_sum(pending, weights, memory, use)
-                products = _start_products(q, memory, use + 1, shape, INDEX)
+                products = _start_products(memory, use + 1, shape, INDEX)
             scores = _finish_products(products, memory, use + 1, shape, 1 if shape.overlap else 0)
             exact, rescale, state = _weigh(scores, state, job.end_step - 1 - done, token, job, batch, scoring)
             if shape.overlap:
-                if shape.pin:
-                    wait_until_full(memory.v, use)  # passes at once, but ptxas cannot move the next wait above a branch
+                wait_until_full(memory.v, use)  # passes at once, but ptxas cannot move the next wait above a branch
                 summed = _finish_sum(pending, weights, memory, use)
             weights = _as_operand(exact, summed, dtype)
             use += 1
@@ -257,11 +241,13 @@ def consume(
 
         # The next job's queries arrive during this one's last product and its stores.
         pending = _start_sum(weights, summed, memory, use, shape, INDEX)
-        jobs += 1
-        next_job = receive(memory.mailbox, jobs)
-        _fetch_queries(q_rows, memory, batch, next_job, shape, INDEX)
-        _store(_finish_sum(pending, weights, memory, use), _totals(state), results, batch, job, shape, INDEX)
-        job, use = next_job, use + 1
+        _fetch_queries(q, memory, batch, read(memory.mailbox, jobs + 1), shape, INDEX)
+        summed = _finish_sum(pending, weights, memory, use)
+        # Reading the job again spares the registers that would hold it through the loop.
+        _store(summed, _totals(state), results, batch, read(memory.mailbox, jobs), shape, INDEX)
+        release(memory.mailbox, jobs)
+        jobs, use = jobs + 1, use + 1
+        job = read(memory.mailbox, jobs)
     async_copy.wait_group(0)
 
 
@@ -270,7 +256,7 @@ def sum_other_half(results: Results, batch: Batch, memory: Memory, shape: Shape)
     """The second consumer of a very wide head. It takes its weights from the first."""
     by_row: gl.constexpr = gl.SliceLayout(1, _accumulator(shape.width))
     jobs, use = 0, 0
-    job = receive(memory.mailbox, jobs)
+    job = read(memory.mailbox, jobs)
     while tl.condition(job.splits > 0, disable_licm=True):
         summed = gl.zeros([CONSUMER_ROWS, shape.width], gl.float32, _accumulator(shape.width))
         state = (gl.zeros([CONSUMER_ROWS], gl.float32, by_row), gl.zeros([CONSUMER_ROWS], gl.float32, by_row))
@@ -283,5 +269,6 @@ def sum_other_half(results: Results, batch: Batch, memory: Memory, shape: Shape)
             release(memory.weights, use)
             use += 1
         _store(summed, state, results, batch, job, shape, 1)
+        release(memory.mailbox, jobs)
         jobs += 1
-        job = receive(memory.mailbox, jobs)
+        job = read(memory.mailbox, jobs)

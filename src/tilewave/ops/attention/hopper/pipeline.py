@@ -29,8 +29,7 @@ class Shape(NamedTuple):
     consumers: gl.constexpr
     share_rows: gl.constexpr  # the consumers split the output's channels, too many for one, instead of the rows
     overlap: gl.constexpr  # a step's softmax runs during the previous step's product with V
-    q_in_registers: gl.constexpr
-    pin: gl.constexpr
+    packed_keys: gl.constexpr  # all sequences lie along one token axis
 
 
 class Ring(NamedTuple):
@@ -121,11 +120,10 @@ def post(mailbox: Ring, use: gl.tensor, job: Job) -> None:
 
 
 @gluon.jit
-def receive(mailbox: Ring, use: gl.tensor) -> Job:
-    """The next job. One with no splits says that there are no more."""
+def read(mailbox: Ring, use: gl.tensor) -> Job:
+    """A job, which can be read again until it is released. One with no splits says that there are no more."""
     fields = _fields()
     letter = mailbox.parts[0].index(wait_until_full(mailbox, use)).load(fields.type.layout)
-    release(mailbox, use)
     v = ()  # type: gl.tuple
     for index in gl.static_range(15):
         v = v + (gl.sum(gl.where(fields == index, letter, 0), 0),)

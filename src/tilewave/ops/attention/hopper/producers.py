@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from tilewave.ops.attention.flash import Pages
-from tilewave.ops.attention.hopper.pipeline import COLUMNS, Ring, Shape, post, receive, wait_until_empty
+from tilewave.ops.attention.hopper.pipeline import COLUMNS, Ring, Shape, post, read, release, wait_until_empty
 from tilewave.ops.attention.jobs import PROGRAMS, TICKET, Batch, Job, Sequence, Work, find_job, item_count
 from tilewave.runtime.device import clamp, row_start
 from tilewave.runtime.gluon import barrier, tma_load, view
@@ -19,7 +19,7 @@ def _boxes(pages: Pages, job: Job, first_key: gl.tensor, shape: Shape) -> gl.tup
     for box in gl.static_range(shape.keys // shape.box):
         key = first_key + box * shape.box
         if pages is None:
-            place = (job.sequence.number, job.sequence.k_begin + key)
+            place = (0 if shape.packed_keys else job.sequence.number, job.sequence.k_begin + key)
         else:
             entry = row_start(pages.table, (job.sequence.number,)) + key // pages.size * pages.table.channel_stride
             seen = (key + shape.box > job.sequence.first_key) & (key < job.sequence.end_key)
@@ -128,9 +128,10 @@ def lead(
 @gluon.jit
 def copy_values(v: tma.tensor_descriptor, values: Ring, mailbox: Ring, pages: Pages, shape: Shape) -> None:
     jobs, counts = 0, (0, 0)
-    job = receive(mailbox, jobs)
+    job = read(mailbox, jobs)
     while tl.condition(job.splits > 0, disable_licm=True):
         if not shape.v_is_main:
             counts = _copy_steps(v, values, pages, job, counts, shape, True)
+        release(mailbox, jobs)
         jobs += 1
-        job = receive(mailbox, jobs)
+        job = read(mailbox, jobs)
