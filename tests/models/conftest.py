@@ -10,4 +10,4 @@ def smollm():
 
     checkpoint = Checkpoint(os.environ.get("TILEWAVE_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct"))
     checkpoint.open_weights()
-    return checkpoint.folder
+    return checkpoint.folder.resolve()

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tilewave import __version__
-from tilewave.cli import bench_ops, run
+from tilewave.cli import audit, bench_ops, check, doctor, run
 from tilewave.cli.output import note
 from tilewave.errors import TilewaveError
 
@@ -19,6 +19,9 @@ app = typer.Typer(
 )
 app.command("run")(run.command)
 app.command("bench-ops")(bench_ops.command)
+app.command("check")(check.command)
+app.command("audit")(audit.command)
+app.command("doctor")(doctor.command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,7 +1,6 @@
 """`tilewave bench-ops`."""
 
 import json
-import re
 from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from tilewave.cli.output import plain, table, tracked
+from tilewave.cli.output import pattern, plain, table, tracked
 from tilewave.errors import InvalidValueError
 
 FORMAT = {"format": "tilewave-bench-ops", "version": 1}
@@ -29,15 +28,14 @@ def command(
     output: Annotated[Output, Option("-o", "--output")] = Output.md,
 ) -> None:
     """Time the kernels beside every installed peer and the card's ceilings."""
-    try:
-        pattern = re.compile(only)
-    except re.error as error:
-        raise InvalidValueError(f"--only is {only!r}, which is no regular expression: {error}") from None
+    wanted = pattern("--only", only)
+    from tilewave.runtime import arguments, dispatch
     from tilewave.tools import bench_ops, machine, suites
 
-    device = machine.default_device()
+    dispatch.check_backend(backend)
+    device = arguments.device(None)
     cases = suites.read(suite) if suite else suites.built_in(device)
-    chosen = {name: case for name, case in cases.items() if pattern.search(name)}
+    chosen = {name: case for name, case in cases.items() if wanted.search(name)}
     if not chosen:
         raise InvalidValueError(f"--only is {only!r}, which matches none of {', '.join(cases)}")
     ceilings, host = bench_ops.ceilings(device), machine.describe(device)

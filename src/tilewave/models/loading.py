@@ -13,9 +13,9 @@ from tilewave.models.checkpoint import Checkpoint
 from tilewave.models.memory import allocating
 from tilewave.models.model import Model
 from tilewave.models.text import Tokenizer
-from tilewave.runtime.arguments import integer
+from tilewave.runtime import arguments
 from tilewave.runtime.buffer import FLOATS, FP8, type_name
-from tilewave.runtime.dispatch import BACKENDS
+from tilewave.runtime.dispatch import check_backend
 
 _SHORT_NAMES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
 _TYPES = _SHORT_NAMES | {type_name(dtype): dtype for dtype in FLOATS}
@@ -38,13 +38,12 @@ def load(
     """
     if not isinstance(source, str | os.PathLike):
         raise InvalidTypeError(f"source is {type(source).__name__}; it must be a folder or a Hugging Face id")
-    if backend not in (None, *BACKENDS):
-        raise InvalidValueError(f"backend is {backend!r}; it must be None or one of {', '.join(BACKENDS)}")
-    place, checkpoint = _device(device), Checkpoint(os.fspath(source))
+    check_backend(backend)
+    place, checkpoint = arguments.device(device), Checkpoint(os.fspath(source))
     config = configs.from_transformers(checkpoint.read_json("config.json"))
     weight_type = _weight_type(dtype, place, config)
     cache_types = _cache_type("k_format", k_format, weight_type), _cache_type("v_format", v_format, weight_type)
-    context = config.trained_context if context is None else integer("context", context, least=1)
+    context = config.trained_context if context is None else arguments.integer("context", context, least=1)
     parameters = checkpoint.open_weights()
 
     advice = "use a smaller model" + (" or a 16-bit dtype" if weight_type.itemsize > 2 else " or another device")
@@ -58,17 +57,6 @@ def load(
     declared = (config.source, checkpoint.read_json("generation_config.json", required=False))
     tokenizer = Tokenizer(checkpoint.folder, [values.get("eos_token_id") for values in declared])
     return Model(decoder, tokenizer, context, cache_types)
-
-
-def _device(device: Any) -> torch.device:
-    if device is None:
-        return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-    try:
-        return torch.empty(0, device=device).device
-    except Exception as error:  # each absent kind of device fails in its own way
-        raise InvalidValueError(
-            f"device is {device!r}, which PyTorch cannot use: {str(error).splitlines()[0]}"
-        ) from None
 
 
 def _weight_type(dtype: Any, device: torch.device, config: configs.Config) -> torch.dtype:

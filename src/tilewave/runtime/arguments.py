@@ -36,6 +36,16 @@ def integer(name: str, value: object, *, least: float = -math.inf, most: float =
     return int(value)
 
 
+def device(name: str | torch.device | None) -> torch.device:
+    """The named device, or else the GPU if there is one."""
+    if name is None:
+        return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except Exception as error:  # each absent kind of device fails in its own way
+        raise InvalidValueError(f"device is {name!r}, which PyTorch cannot use: {str(error).splitlines()[0]}") from None
+
+
 def tensor_or_number(tensors: dict[str, torch.Tensor], name: str, factor: float | torch.Tensor) -> float:
     """A factor that may be either: a tensor joins the call's tensors and leaves 1 in its place."""
     if type(factor) is not float and isinstance(factor, torch.Tensor):  # the first test is ten times faster

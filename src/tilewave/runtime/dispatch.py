@@ -119,15 +119,14 @@ class Op(Generic[P]):
         return self.check({name: Buffer.of(name, t) for name, t in tensors.items()}, settings), tensors[first].device
 
     def _choose(self, problem: P, device: torch.device, forced: str | None, absent: Target | None = None) -> Report:
-        if forced is not None and forced not in BACKENDS:
-            raise InvalidValueError(f"backend is {forced!r}; it must be None or one of {', '.join(BACKENDS)}")
+        check_backend(forced)
         if forced not in (None, "torch", *self.kernels):
             raise UnsupportedError(f"backend={forced!r} has no {self.name}; use 'triton' or 'torch'")
         declined: dict[str, str] = {}
         for name, module in self.kernels.items():
             if forced not in (None, name):
                 continue
-            target = _kernel_target(name, device, absent, forced is not None)
+            target = kernel_target(name, device, absent, forced is not None)
             if isinstance(target, str):
                 reason = target
             else:
@@ -160,6 +159,11 @@ class Op(Generic[P]):
         return _Prepared(problem, run)
 
 
+def check_backend(name: str | None) -> None:
+    if name is not None and name not in BACKENDS:
+        raise InvalidValueError(f"backend is {name!r}; it must be None or one of {', '.join(BACKENDS)}")
+
+
 def _allocating(
     new: Sequence[Buffer], device: torch.device, fill: Callable[[Tensors], None]
 ) -> Callable[[Tensors], None]:
@@ -171,7 +175,7 @@ def _allocating(
     return run
 
 
-def _kernel_target(backend: str, device: torch.device, absent: Target | None, forced: bool) -> Target | str:
+def kernel_target(backend: str, device: torch.device, absent: Target | None, forced: bool) -> Target | str:
     """The GPU to plan a kernel back end for, or the reason why it cannot run here."""
     on_gpu = device.type == "cuda" or absent is not None
     elsewhere = f"the tensors are on {device.type}, not on a CUDA or ROCm GPU"

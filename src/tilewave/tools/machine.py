@@ -10,10 +10,6 @@ import torch
 from tilewave import __version__
 
 
-def default_device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-
-
 def describe(device: torch.device) -> dict[str, str | None]:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else _processor()
     return {"device": name, "tilewave": __version__, "torch": str(torch.__version__), "triton": _triton_version()}

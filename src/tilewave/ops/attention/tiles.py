@@ -61,10 +61,10 @@ _PREFILL: dict[Family, Table] = {
         _FLOAT32: (Tile(64, 32, 8, chunk=32, values=128),),
     },
     "geforce": {
-        64: (Tile(128, 64, 8, 3),),
-        128: (Tile(128, 64, 8, 2), Tile(64, 32, 8, 2)),
+        64: (Tile(128, 64, 8, 3), Tile(128, 32, 8, 3)),
+        128: (Tile(128, 32, 8, 3), Tile(64, 32, 8, 2, chunk=64)),
         256: (Tile(64, 32, 8, 2), Tile(64, 16, 8, 2)),
-        576: (Tile(64, 32, 8, 2, chunk=64), Tile(32, 32, 8, 2, chunk=64)),
+        576: (Tile(32, 32, 8, 2, chunk=64),),
         _FLOAT32: (Tile(64, 32, 8, chunk=32, values=128),),
     },
     "rdna3": {

@@ -2,19 +2,24 @@
 
 import multiprocessing
 import os
-import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 
+from tilewave.errors import UnsupportedError
+from tilewave.ops.case import Case
 from tilewave.runtime import compiler
 from tilewave.runtime.dispatch import explain
 from tilewave.runtime.launch import Launch
 from tilewave.target import Target
-from tilewave.tools.audit import binary, coverage
+from tilewave.tools.audit import binary
 from tilewave.tools.audit.record import Kernel
+
+TRITON = compiler.VERSION
 
 
 @dataclass(frozen=True)
@@ -23,20 +28,21 @@ class Build:
     op: str
     launch: Launch
     target: Target
+    identity: str
 
 
-def builds(targets: Sequence[Target], only: re.Pattern[str]) -> list[Build]:
-    """One for each distinct binary: of the back end that would be chosen, and of the portable one."""
+def builds(
+    cases: Sequence[tuple[str, Case]], targets: Sequence[Target], backends: Sequence[str | None] = ("triton", None)
+) -> list[Build]:
+    """One for each distinct binary, by default of the portable back end and of the one that would be chosen."""
     found: dict[str, Build] = {}
-    trials = [(name, case.op, case.build(torch.device("meta"))) for name, case in coverage.cases()]
-    for target in targets:
-        for case_name, op, trial in trials:
-            for backend in ("triton", None):
-                report = explain(trial.function, *trial.args, **trial.kwargs, target=target.name, backend=backend)
-                for launch in report.plan.launches:
-                    build = Build(f"{launch.name} {case_name}", op, launch, target)
-                    found.setdefault(compiler.identity(launch, target), build)
-    return [build for build in found.values() if only.search(f"{build.op} {build.name}")]
+    trials = [(name, case.op, case.build(torch.device("meta"))) for name, case in cases]
+    for target, (case_name, op, trial), backend in product(targets, trials, backends):
+        report = explain(trial.function, *trial.args, **trial.kwargs, target=target.name, backend=backend)
+        for launch in report.plan.launches:
+            build = Build(f"{launch.name} {case_name}", op, launch, target, compiler.identity(launch, target))
+            found.setdefault(build.identity, build)
+    return list(found.values())
 
 
 def inspect(build: Build) -> Kernel:
@@ -47,7 +53,8 @@ def inspect(build: Build) -> Kernel:
         cause = error
         while isinstance(cause.__cause__, Exception):
             cause = cause.__cause__
-        return Kernel(*names, None, 0, 0, None, error=(str(cause).strip() or repr(cause)).splitlines()[-1])
+        reason = (str(cause).strip() or repr(cause)).splitlines()[-1]
+        return Kernel(*names, None, 0, None, None, error=f"does not compile: {reason}")
     tile = launch.detail if launch.multiplies else None
     return Kernel(
         *names, **binary.figures(compiled, build.target), needs_matrix_instruction=launch.multiplies, tile=tile
@@ -67,5 +74,7 @@ def inspect_all(chosen: Sequence[Build], jobs: int | None) -> Iterator[Kernel]:
     pool = ProcessPoolExecutor(jobs or len(os.sched_getaffinity(0)), multiprocessing.get_context("fork"))
     try:
         yield from pool.map(_inspect_pending, range(len(chosen)))
+    except BrokenProcessPool:
+        raise UnsupportedError("a compiler process died; if memory ran out, run fewer at once") from None
     finally:
         pool.shutdown(cancel_futures=True)

@@ -14,7 +14,7 @@ class Kernel:
     target: str
     registers: int | None  # vector registers of a thread
     spills: int  # vector registers on AMD, bytes on NVIDIA
-    scratch_bytes: int  # of a thread
+    scratch_bytes: int | None  # of a thread
     shared_bytes: int | None
     shared_limit: int | None = None
     occupancy: float | None = None  # waves for each SIMD; an NVIDIA SM has four
@@ -26,7 +26,7 @@ class Kernel:
     spill_load_bytes: int | None = None
     tile: str | None = None
     location: str | None = None  # file:line:column
-    error: str | None = None  # why it did not compile
+    error: str | None = None  # why it has no figures
 
 
 _GROWING = (
@@ -41,4 +41,4 @@ def worst(a: Kernel, b: Kernel) -> Kernel:
     for name in (*_GROWING, "occupancy"):
         known = [value for value in (getattr(a, name), getattr(b, name)) if value is not None]
         figures[name] = (min if name == "occupancy" else max)(known) if known else None
-    return replace(max(a, b, key=lambda kernel: kernel.spills), **figures)  # type: ignore[arg-type]
+    return replace(max(a, b, key=lambda kernel: kernel.spills), error=a.error or b.error, **figures)  # type: ignore[arg-type]

@@ -1,0 +1,68 @@
+"""Runs conformance cases on a device, against the float64 reference."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from tilewave.errors import TilewaveError
+from tilewave.ops.attention import cases as attention
+from tilewave.ops.cache import cases as cache
+from tilewave.ops.merge import cases as merge
+from tilewave.ops.rope import cases as rope
+from tilewave.runtime.dispatch import explain, kernel_target
+from tilewave.tools.ggml_cases import Listed
+
+
+@dataclass(frozen=True)
+class Verdict:
+    name: str
+    op: str
+    status: Literal["OK", "FAIL", "not supported"]
+    backend: str | None = None
+    nmse: float | None = None  # None if it is not finite
+    limit: float | None = None
+    reason: str | None = None
+
+
+def built_in() -> list[Listed]:
+    cases = [case for module in (attention, rope, cache, merge) for case in module.conformance()]
+    return [Listed(f"{case.op}({case.name})", case.op, case) for case in cases]
+
+
+def compile_ahead(cases: Sequence[Listed], device: torch.device, backend: str | None) -> tuple[int, Iterator[object]]:
+    """The number of binaries that the cases need, and an iterator that compiles them on every core."""
+    if backend == "torch" or isinstance(target := kernel_target("triton", device, None, forced=False), str):
+        return 0, iter(())
+    from tilewave.tools.audit import kernels
+
+    builds = []
+    for name, _, case in cases:
+        with suppress(TilewaveError):  # `judge` reports it
+            builds += [] if isinstance(case, str) else kernels.builds([(name, case)], [target], [backend])
+    distinct = list({build.identity: build for build in builds}.values())
+    return len(distinct), kernels.inspect_all(distinct, None)
+
+
+def judge(listed: Listed, device: torch.device, backend: str | None) -> Verdict:
+    name, op, case = listed
+    if isinstance(case, str):
+        return Verdict(name, op, "not supported", reason=case)
+    chosen = None
+    try:
+        trial = case.build(device)
+        try:
+            chosen = explain(trial.function, *trial.args, **trial.kwargs, backend=backend).backend
+        except TilewaveError as refusal:
+            return Verdict(name, op, "not supported", reason=str(refusal))
+        error = trial.error(trial.run(backend))
+    except Exception as failure:  # a kernel that does not compile or launch has failed its case
+        words = " ".join(str(failure).split())
+        return Verdict(name, op, "FAIL", chosen, reason=f"{type(failure).__name__}: {words[-300:]}")
+    nmse = error if math.isfinite(error) else None
+    if error <= trial.limit:
+        return Verdict(name, op, "OK", chosen, nmse, trial.limit)
+    return Verdict(name, op, "FAIL", chosen, nmse, trial.limit, f"NMSE {error:.3g} > {trial.limit:.3g}")

@@ -1,0 +1,76 @@
+"""The doctor's launches: each op once, checked, and attention timed against its plain form."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewave.ops.attention.cases import AttentionCase
+from tilewave.ops.cache.cases import WriteCase
+from tilewave.ops.case import Case
+from tilewave.ops.merge.cases import MergeCase
+from tilewave.ops.rope import Rope
+from tilewave.ops.rope.cases import RopeCase
+from tilewave.runtime import arguments
+from tilewave.runtime.dispatch import explain
+from tilewave.tools import check
+from tilewave.tools.ggml_cases import Listed
+from tilewave.tools.timing import microseconds
+
+
+def results() -> Iterator[tuple[str, Any]]:
+    device = arguments.device(None)
+    dtype, scale = (torch.float16, 4) if device.type == "cuda" else (torch.float32, 1)
+    prefill = AttentionCase("dense", ((512 * scale, 512 * scale),), 8 * scale, 2 * scale, 128, dtype=dtype)
+    timed = {"prefill": prefill, "decode": replace(prefill, lengths=((1, 2048 * scale),) * 4)}
+    cases: dict[str, Case] = {f"attention {name}": case for name, case in timed.items()}
+    cases["paged_attention"] = replace(prefill, layout="paged", lengths=((1, 900), (200, 300)))
+    others: list[Case] = [RopeCase((5, 8, 64), Rope(64), dtype), WriteCase(), WriteCase(Rope(64)), MergeCase((5, 20))]
+    cases |= {case.op: case for case in others}
+    listed = [Listed(name, case.op, case) for name, case in cases.items()]
+
+    yield "step", "compiling the kernels"
+    list(check.compile_ahead(listed, device, None)[1])
+    passed = set()
+    for one in listed:
+        yield "step", f"launching {one.name}"
+        verdict = check.judge(one, device, None)
+        if verdict.status == "OK":
+            passed.add(one.name)
+        yield "ops", asdict(verdict) | {"kernels": _kernels(cases[one.name], device) if one.name in passed else []}
+    for name, case in timed.items():
+        if f"attention {name}" in passed:
+            yield "step", f"timing {name}"
+            trial = case.build(device)
+            ours, plain = (microseconds(call, device) for call in (trial.run, partial(_plain, *trial.args)))
+            yield "timings", {"name": name, "case": case.name, "us": ours, "plain_us": plain}
+
+
+def _kernels(case: Case, device: torch.device) -> list[dict[str, Any]]:
+    """The binaries that the case ran, with their registers as the audit reads them and as the driver does."""
+    trial = case.build(torch.device("meta") if device.type == "cpu" else device)
+    report = explain(trial.function, *trial.args, **trial.kwargs)
+    if report.target is None:
+        return []
+    from tilewave.runtime import compiler
+    from tilewave.tools.audit.binary import figures
+
+    if compiler.INTERPRETING:
+        return []
+    return [
+        {"name": launch.name, **figures(binary, report.target), "loaded_registers": binary.n_regs}
+        for launch, binary in zip(
+            report.launches, compiler.load(report.launches, report.target, device.index), strict=True
+        )
+    ]
+
+
+def _plain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Causal attention as two matrix products with the whole score matrix between them."""
+    (_, queries, _, size), (_, keys, kv_heads, _) = q.shape, k.shape
+    scores = torch.einsum("bqhgd,bkhd->bhgqk", q.unflatten(2, (kv_heads, -1)) * size**-0.5, k)
+    later = torch.ones(queries, keys, dtype=torch.bool, device=q.device).triu(keys - queries + 1)
+    return torch.einsum("bhgqk,bkhd->bqhgd", scores.masked_fill_(later, -torch.inf).softmax(-1), v).flatten(2, 3)

@@ -1,0 +1,69 @@
+"""Reads text as terminals, CI systems and Windows save it, and writes files whole or not at all."""
+
+import codecs
+import io
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import nullcontext
+from pathlib import Path
+
+from tilewave.errors import InvalidValueError
+
+MAX_LINE = 2**20  # characters; a longer line arrives in pieces
+
+_COLOUR = re.compile(r"(?:\x1b|\^\[|␛)\[[0-9;?]*[A-Za-z]")
+_ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")
+
+
+def lines(path: Path) -> Iterator[str]:
+    """The lines of a file, or of standard input for "-", without colours or line ends. Memory stays bounded."""
+    try:
+        with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as stream:
+            buffered = io.BufferedReader(stream)  # type: ignore[type-var]
+            start = buffered.peek(4)[:4]
+            if start.startswith(_ARCHIVES):
+                raise InvalidValueError(f"{path} is compressed; unpack it first")
+            text = io.TextIOWrapper(buffered, _encoding(start), errors="replace")
+            while line := text.readline(MAX_LINE):
+                yield _COLOUR.sub("", line).rstrip("\n").lstrip("\ufeff")
+    except OSError as error:
+        raise InvalidValueError(f"{path} cannot be read: {error.strerror}") from None
+
+
+def _encoding(start: bytes) -> str:
+    if start.startswith(codecs.BOM_UTF16_LE) or start[1:4:2] == b"\0\0":
+        return "utf-16-le"
+    if start.startswith(codecs.BOM_UTF16_BE) or start[0:4:2] == b"\0\0":
+        return "utf-16-be"
+    return "utf-8"
+
+
+def read(path: Path, limit: int) -> str:
+    """The whole text, if it has no more than `limit` characters."""
+    text = io.StringIO()
+    for line in lines(path):
+        text.write(line + "\n")
+        if text.tell() > limit:
+            raise InvalidValueError(f"{path} is longer than the limit of {limit} characters")
+    return text.getvalue()
+
+
+def write(path: Path, text: str) -> None:
+    """Replace a file in one step, so that an interruption leaves the old one."""
+    home = path.resolve()
+    draft = home.with_name(f".{home.name}.{os.getpid()}")
+    try:
+        if path.exists() and not path.is_file():
+            raise InvalidValueError(f"{path} cannot be written: it is not a regular file")
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(home)
+    except OSError as error:
+        raise InvalidValueError(f"{path} cannot be written: {error.strerror}") from None
+    finally:
+        if draft.exists():
+            draft.unlink()
