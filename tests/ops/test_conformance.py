@@ -49,7 +49,7 @@ VARIANTS = [
 
 
 @st.composite
-def attention_cases(draw):
+def attention_cases(draw, variant):
     layout = draw(st.sampled_from(["dense", "varlen", "paged"]))
     queries = st.sampled_from([0, 1, 1, 2, 5, 17, 70])
     queries = st.just(draw(queries)) if layout == "dense" else queries
@@ -68,14 +68,15 @@ def attention_cases(draw):
         batch_invariant=draw(st.booleans()),
         lse=True,
         seed=draw(st.integers(0, 99)),
-        **draw(st.sampled_from(VARIANTS)),
+        **variant,
     )
 
 
-@settings(max_examples=40)
-@given(case=attention_cases())
-def test_random_attention(case, backend):
-    assert_passes(case, backend)
+@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: variant["size"])
+@settings(max_examples=12)
+@given(data=st.data())
+def test_random_attention(variant, data, backend):
+    assert_passes(data.draw(attention_cases(variant)), backend)
 
 
 @st.composite

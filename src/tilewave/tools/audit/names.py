@@ -2,12 +2,12 @@
 
 from functools import lru_cache
 
-import pycxxfilt
-
 
 @lru_cache(maxsize=4096)
 def identify(symbol: str) -> str:
     """`_Z4tileILi64EEvPf` is `tile<64>`. A symbol that is not mangled stays as it is."""
+    import pycxxfilt
+
     try:
         signature = pycxxfilt.itanium_demangle(symbol.partition(".")[0]) if symbol.startswith("_Z") else None
     except ValueError:
