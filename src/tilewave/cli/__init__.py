@@ -1,5 +1,6 @@
 """The `tilewave` command. Each module parses one command's flags and prints; PyTorch is imported only when needed."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -41,6 +42,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack characters that a file or model has
     try:
         app(prog_name="tilewave")
     except TilewaveError as error:

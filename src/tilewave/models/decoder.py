@@ -1,6 +1,7 @@
 """The decoder of Llama, Mistral, Qwen2 and Qwen3, over packed tokens and a paged cache."""
 
 from dataclasses import dataclass
+from math import gcd
 from typing import NamedTuple
 
 import torch
@@ -19,7 +20,12 @@ class Linear:
     bias: Tensor | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
+        parts = gcd(len(self.weight), 64) if x.is_cpu and len(x) == 1 else 1
+        if parts == 1:
+            return linear(x, self.weight, self.bias)
+        # BLAS keeps a matrix-vector product on one thread, and shares out a batch of them.
+        out = torch.bmm(x.expand(parts, 1, -1), self.weight.unflatten(0, (parts, -1)).mT).view(1, -1)
+        return out if self.bias is None else out + self.bias
 
 
 @dataclass(frozen=True)

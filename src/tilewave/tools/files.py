@@ -27,7 +27,7 @@ def lines(path: Path) -> Iterator[str]:
                 raise InvalidValueError(f"{path} is compressed; unpack it first")
             text = io.TextIOWrapper(buffered, _encoding(start), errors="replace")
             while line := text.readline(MAX_LINE):
-                yield _COLOUR.sub("", line).rstrip("\n").lstrip("\ufeff")
+                yield _COLOUR.sub("", line).rstrip("\n").lstrip("\ufeff").replace("\xa0", " ")
     except OSError as error:
         raise InvalidValueError(f"{path} cannot be read: {error.strerror}") from None
 

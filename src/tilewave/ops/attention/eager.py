@@ -22,7 +22,7 @@ _UNFUSED = frozenset(["mask", "alibi_slopes", "sinks", "k_scale", "v_scale", "ls
 def run(problem: Attention, tensors: Tensors) -> None:
     if problem.out.numel == 0 or problem.batch == 0:
         return
-    q, k, v, out = (tensors[b.name].view(b.shape) for b in (problem.q, problem.k, problem.v, problem.out))
+    q, k, v, out = (_viewed(tensors[b.name], b.shape) for b in (problem.q, problem.k, problem.v, problem.out))
     call = Call(problem, tensors, q, k, v, out, tensors["lse"].view(problem.lse.shape) if problem.lse else None)
     alike = problem.layout == "dense" and not tensors.keys() & {"seq_lens", "q_start", "kv_start"}
     if alike and not problem.batch_invariant:
@@ -31,6 +31,10 @@ def run(problem: Attention, tensors: Tensors) -> None:
         _attend_each(call)
     else:
         gathered.attend(call)
+
+
+def _viewed(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return tensor if tensor.ndim == len(shape) else tensor.view(shape)
 
 
 def _attend_each(call: Call) -> None:
