@@ -1,4 +1,4 @@
-"""Attention and RoPE kernels for LLM inference.
+"""Attention, RoPE and quantized kernels for LLM inference.
 
 The names in `__all__` are the public interface; the modules behind them are private. Each name is imported on first
 use, so that commands with no need for PyTorch neither wait for it nor depend on it.
@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING
 from tilewave.errors import TilewaveError
 
 if TYPE_CHECKING:
+    from tilewave.formats.qtensor import QTensor, quantize
     from tilewave.models.loading import load
     from tilewave.models.model import Model
     from tilewave.ops.attention import attention, paged_attention, varlen_attention
     from tilewave.ops.cache import rope_and_write_kv, write_kv
+    from tilewave.ops.linear import linear
     from tilewave.ops.merge import merge_attention
     from tilewave.ops.rope import Rope, rope
     from tilewave.runtime.dispatch import explain
@@ -22,13 +24,16 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Model",
+    "QTensor",
     "Rope",
     "TilewaveError",
     "attention",
     "explain",
+    "linear",
     "load",
     "merge_attention",
     "paged_attention",
+    "quantize",
     "rope",
     "rope_and_write_kv",
     "varlen_attention",
@@ -36,10 +41,12 @@ __all__ = [
 ]
 
 _HOMES = {
+    "formats.qtensor": ("QTensor", "quantize"),
     "models.loading": ("load",),
     "models.model": ("Model",),
     "ops.attention": ("attention", "paged_attention", "varlen_attention"),
     "ops.cache": ("rope_and_write_kv", "write_kv"),
+    "ops.linear": ("linear",),
     "ops.merge": ("merge_attention",),
     "ops.rope": ("Rope", "rope"),
     "runtime.dispatch": ("explain",),

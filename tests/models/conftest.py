@@ -9,5 +9,5 @@ def smollm():
     from tilewave.models.checkpoint import Checkpoint
 
     checkpoint = Checkpoint(os.environ.get("TILEWAVE_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct"))
-    checkpoint.open_weights()
+    checkpoint.open()
     return checkpoint.folder.resolve()

@@ -44,7 +44,7 @@ def test_a_ragged_batch_decodes_while_its_cache_grows(backend, tmp_path, monkeyp
     monkeypatch.setattr(engine, "_HEADROOM", 0)
     want = save_random("qwen2", tmp_path)(torch.tensor([TOKENS])).logits[0]
     model = tw.load(tmp_path, dtype="float32", backend=backend)
-    batch, lengths = engine.Engine(model._decoder, model._cache_types, [45] * 3), [12, 30, 1]
+    batch, lengths = engine.Engine(model._decoder, model._caching, [45] * 3), [12, 30, 1]
     assert nmse(batch.last_logits([TOKENS[:n] for n in lengths]), want[[n - 1 for n in lengths]]) < 1e-10
     for step in range(6):
         live = [0, 1, 2] if step < 3 else [0, 2]

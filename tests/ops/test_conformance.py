@@ -9,10 +9,11 @@ from tilewave.ops.attention import cases as attention
 from tilewave.ops.attention import eager, gathered
 from tilewave.ops.cache import cases as cache
 from tilewave.ops.case import nmse
+from tilewave.ops.linear import cases as linear
 from tilewave.ops.merge import cases as merge
 from tilewave.ops.rope import cases as rope
 
-CASES = [case for module in (attention, rope, cache, merge) for case in module.conformance()]
+CASES = [case for module in (attention, rope, cache, merge, linear) for case in module.conformance()]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.op}({case.name})")

@@ -9,7 +9,6 @@ from tilewave.ops.case import nmse
 
 MODES = {0: "normal", 2: "neox", 8: "mrope", 24: "vision", 40: "imrope"}
 LIMITS = {torch.float16: 1e-6, torch.bfloat16: 1e-4, torch.float32: 1e-10}
-UNQUANTIZED = [case for case in vector_cases("attention") if {case["k_type"], case["v_type"]} <= {"f16", "f8_e4m3"}]
 
 
 @pytest.mark.parametrize("case", vector_cases("rope"), ids=lambda case: case["id"])
@@ -32,14 +31,18 @@ def ggml_slopes(heads, max_bias):
     return torch.tensor([2 ** (-max_bias * step / whole) for step in steps], device=DEVICE)
 
 
+def stored(case, arrays, name, dtype):
+    if case[f"{name}_type"] == "f16":
+        return arrays[name].to(dtype)[None]
+    return tw.QTensor.from_ggml(arrays[name], case[f"{name}_type"], (1, *arrays[name].shape[:2], case[f"{name}_dim"]))
+
+
 @pytest.mark.parametrize("dtype", LIMITS, ids=str)
-@pytest.mark.parametrize("case", UNQUANTIZED, ids=lambda case: case["id"])
+@pytest.mark.parametrize("case", vector_cases("attention"), ids=lambda case: case["id"])
 def test_attention(case, dtype, backend):
     arrays, slopes = vector_arrays(case), ggml_slopes(case["q_heads"], case["max_bias"])
-    q, k, v = (
-        (arrays[name].view(torch.float8_e4m3fn) if arrays[name].dtype == torch.uint8 else arrays[name].to(dtype))[None]
-        for name in "qkv"
-    )
+    q, k, v = arrays["q"].to(dtype)[None], stored(case, arrays, "k", dtype), stored(case, arrays, "v", dtype)
+    limit = 2e-6 if dtype == torch.float16 and "q" in case["k_type"] + case["v_type"] else LIMITS[dtype]
     if case["v_from_k"]:
         v = k[..., : case["v_dim"]]
     options = {"scale": case["scale"], "softcap": case["softcap"], "sinks": arrays.get("sinks")}
@@ -48,4 +51,4 @@ def test_attention(case, dtype, backend):
     elif case["mask"] != "none":
         options |= {"causal": True, "window": ((case["window"] or 0) - 1, 0)}
         options["alibi_slopes"] = slopes if case["mask"] == "alibi" else None
-    assert nmse(tw.attention(q, k, v, **options, backend=backend)[0], arrays["out_f32"]) <= LIMITS[dtype]
+    assert nmse(tw.attention(q, k, v, **options, backend=backend)[0], arrays["out_f32"]) <= limit

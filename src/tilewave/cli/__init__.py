@@ -2,12 +2,13 @@
 
 import io
 import sys
+import warnings
 from typing import Annotated
 
 import typer
 
 from tilewave import __version__
-from tilewave.cli import audit, bench_ops, check, doctor, run
+from tilewave.cli import audit, bench, bench_ops, check, doctor, run
 from tilewave.cli.output import note
 from tilewave.errors import TilewaveError
 
@@ -19,6 +20,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("run")(run.command)
+app.command("bench")(bench.command)
 app.command("bench-ops")(bench_ops.command)
 app.command("check")(check.command)
 app.command("audit")(audit.command)
@@ -35,7 +37,7 @@ def _print_version(wanted: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Attention and RoPE kernels for LLM inference.
+    """Attention, RoPE and quantized kernels for LLM inference.
 
     Exit status: 0 for success, 1 for a finding, 2 for bad usage or unreadable input.
     """
@@ -44,6 +46,7 @@ def _options(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack characters that a file or model has
+    warnings.showwarning = lambda message, *args, **kwargs: note(f"tilewave: {message}")
     try:
         app(prog_name="tilewave")
     except TilewaveError as error:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def command(
-    model: Annotated[str, Option("-m", "--model", help="A folder of safetensors, or a Hugging Face id.")],
+    model: Annotated[str, Option("-m", "--model", "-hf", help="A GGUF file, a folder, or a Hugging Face id[:quant].")],
     prompts: Annotated[
         list[str] | None, Option("-p", "--prompt", help="Repeat it for a batch. Without one, chat.")
     ] = None,
@@ -32,12 +32,17 @@ def command(
     seed: Annotated[int, Option("-s", "--seed", min=-1, help="-1 for a random one.")] = -1,
     raw: Annotated[bool, Option("--raw", "-no-cnv", help="Skip the chat template.")] = False,
     context: Annotated[int, Option("-c", "--ctx-size", min=0, help="Most tokens in all; 0 for the model's.")] = 0,
-    k_format: Annotated[str | None, Option("-ctk", "--cache-type-k", help="f8_e4m3, or the model's type.")] = None,
-    v_format: Annotated[str | None, Option("-ctv", "--cache-type-v", help="f8_e4m3, or the model's type.")] = None,
+    k_format: Annotated[str | None, Option("-ctk", "--cache-type-k", help="Such as q8_0 or q4_0.")] = None,
+    v_format: Annotated[str | None, Option("-ctv", "--cache-type-v", help="Such as q8_0 or q4_0.")] = None,
     device: Annotated[str | None, Option("-dev", "--device", help="Such as cpu or cuda:1.")] = None,
     dtype: Annotated[str | None, Option("--dtype", help="float16, bfloat16 or float32.")] = None,
     backend: Annotated[str | None, Option("--backend", help="Force hopper, triton or torch.")] = None,
     threads: Annotated[int | None, Option("-t", "--threads", min=1, help="CPU threads.")] = None,
+    mmap: Annotated[
+        int | None, Option("--mmap", min=0, max=1, help="0 reads a GGUF file; the default on ROCm.")
+    ] = None,
+    no_mmap: Annotated[bool, Option("--no-mmap", help="The same as --mmap 0.")] = False,
+    layers: Annotated[int | None, Option("-ngl", "--n-gpu-layers", help="0 is the CPU; any other the GPU.")] = None,
 ) -> None:
     """Answer a prompt, or chat."""
     prompts = [*(prompts or []), *([_read(file)] if file else [])]
@@ -48,8 +53,16 @@ def command(
     if threads:
         torch.set_num_threads(threads)
     started = time.perf_counter()
-    formats = {"k_format": k_format, "v_format": v_format}
-    loaded = load(model, device=device, dtype=dtype, context=context or None, backend=backend, **formats)
+    loaded = load(
+        model,
+        device="cpu" if layers == 0 else device,
+        dtype=dtype,
+        k_format=k_format,
+        v_format=v_format,
+        context=context or None,
+        backend=backend,
+        mmap=False if no_mmap else None if mmap is None else bool(mmap),
+    )
     templated = loaded.has_chat_template and not raw
     load_seconds = time.perf_counter() - started
     if not raw and not templated:

@@ -1,10 +1,10 @@
-"""Finds a safetensors checkpoint, on disk or on Hugging Face, and reads it into a decoder.
+"""Finds a safetensors checkpoint, on disk or on Hugging Face.
 
 Only JSON, text and safetensors files are fetched or opened, so no code or pickle of a model ever runs.
 """
 
 import json
-from collections.abc import Callable
+import os
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tilewave.errors import ModelError
-from tilewave.models.config import Config
-from tilewave.models.decoder import Decoder, Layer, Linear
+from tilewave.formats.table import Format, named
+from tilewave.models.config import from_transformers
+from tilewave.models.text import Tokenizer
 
 MAX_JSON_BYTES = 2**26
 _DESCRIPTIONS = ["config.json", "generation_config.json", "model.safetensors.index.json"]
@@ -24,10 +25,12 @@ _WEIGHT_TYPES = ("F16", "BF16", "F32")
 
 class Checkpoint:
     def __init__(self, source: str) -> None:
-        self._repository = None if Path(source).expanduser().exists() else source
-        self.folder = self._download(_DESCRIPTIONS) if self._repository else Path(source).expanduser()
-        if not self.folder.is_dir():
-            raise ModelError(f"{source} is a file; give the folder that holds config.json and the safetensors files")
+        self._repository = None if os.path.isdir(Path(source).expanduser()) else source  # noqa: PTH112
+        self.folder = download(source, _DESCRIPTIONS) if self._repository else Path(source).expanduser()
+        if not (self.folder / "config.json").exists():
+            hint = f"{source}:Q4_K_M or the like" if self._repository else "the file itself"
+            raise ModelError(f"{source} has no config.json; for a GGUF model, give {hint}")
+        self.description, self.config = source, from_transformers(self.read_json("config.json"))
         self._homes: dict[str, Any] = {}
 
     def read_json(self, name: str, *, required: bool = True) -> dict[str, Any]:
@@ -44,15 +47,14 @@ class Checkpoint:
             raise ModelError(f"{path} must hold a JSON object")
         return values
 
-    def open_weights(self) -> int:
-        """Fetch the remaining files, read the weights' headers, and return the number of parameters."""
+    def open(self) -> dict[str, tuple[list[int], Format]]:
         index = self.read_json("model.safetensors.index.json", required=False).get("weight_map")
         names = sorted(set(map(str, index.values()))) if isinstance(index, dict) else ["model.safetensors"]
         for name in names:
             if Path(name).name != name or not name.endswith(".safetensors"):
                 raise ModelError(f"the weight index lists {name!r}, which is no safetensors file in the model's folder")
         if self._repository:
-            self.folder = self._download([*_DESCRIPTIONS, *_TOKENIZER, *names])
+            self.folder = download(self._repository, [*_DESCRIPTIONS, *_TOKENIZER, *names])
         for path in (self.folder / name for name in names):
             if not path.is_file():
                 raise ModelError(
@@ -63,66 +65,34 @@ class Checkpoint:
             except (SafetensorError, OSError) as error:
                 raise ModelError(f"{path} is damaged or cut short: {error}") from None
             self._homes |= dict.fromkeys(file.keys(), file)
-        return sum(torch.Size(file.get_slice(name).get_shape()).numel() for name, file in self._homes.items())
+        headers = {name: file.get_slice(name) for name, file in self._homes.items()}
+        for name, header in headers.items():
+            if header.get_dtype() not in _WEIGHT_TYPES and name.endswith((".weight", ".bias")):
+                raise ModelError(f"{name} has type {header.get_dtype()}; it must be F16, BF16 or F32")
+        return {
+            name: (h.get_shape(), named(h.get_dtype())) for name, h in headers.items() if h.get_dtype() in _WEIGHT_TYPES
+        }
 
-    def decoder(
-        self,
-        config: Config,
-        device: torch.device,
-        dtype: torch.dtype,
-        backend: str | None,
-        advance: Callable[[int], Any],
-    ) -> Decoder:
-        """Move the weights to the device a tensor at a time. `advance` is told how many parameters each one has."""
+    def read(self, name: str, device: torch.device) -> Tensor:
+        return self._homes[name].get_tensor(name).to(device, copy=True)  # no longer a view of the mapped file
 
-        def read(parts: dict[str, int], suffix: str, *columns: int) -> Tensor:
-            sources = [self._tensor(f"{name}.{suffix}", [rows, *columns]) for name, rows in parts.items()]
-            joined = torch.empty((sum(parts.values()), *columns), dtype=dtype, device=device)
-            for destination, source in zip(joined.split(list(parts.values())), sources, strict=True):
-                advance(destination.copy_(source).numel())
-            return joined
+    def tokenizer(self) -> Tokenizer:
+        declared = (self.config.source, self.read_json("generation_config.json", required=False))
+        return Tokenizer(self.description, self._load_tokenizer, [values.get("eos_token_id") for values in declared])
 
-        def linear(parts: dict[str, int], columns: int) -> Linear:
-            biased = any(f"{name}.bias" in self._homes for name in parts)
-            return Linear(read(parts, "weight", columns), read(parts, "bias") if biased else None)
+    def _load_tokenizer(self) -> Any:
+        if not any((self.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+            raise ModelError("there is no tokenizer.json, so the model takes only token ids")
+        from transformers import AutoTokenizer
 
-        width, q_rows, kv_rows = config.width, config.heads * config.head_size, config.kv_heads * config.head_size
+        return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False, local_files_only=True)
 
-        def layer(prefix: str) -> Layer:
-            attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
-            qkv = {f"{attention}.q_proj": q_rows, f"{attention}.k_proj": kv_rows, f"{attention}.v_proj": kv_rows}
-            return Layer(
-                attention_norm=read({f"{prefix}.input_layernorm": width}, "weight"),
-                qkv=linear(qkv, width),
-                q_norm=read({f"{attention}.q_norm": config.head_size}, "weight") if config.qk_norm else None,
-                k_norm=read({f"{attention}.k_norm": config.head_size}, "weight") if config.qk_norm else None,
-                output=linear({f"{attention}.o_proj": width}, q_rows),
-                feed_forward_norm=read({f"{prefix}.post_attention_layernorm": width}, "weight"),
-                gate_up=linear({f"{mlp}.gate_proj": config.hidden, f"{mlp}.up_proj": config.hidden}, width),
-                down=linear({f"{mlp}.down_proj": width}, config.hidden),
-            )
 
-        embeddings = read({"model.embed_tokens": config.vocabulary}, "weight", width)
-        layers = [layer(f"model.layers.{index}") for index in range(len(config.windows))]
-        head = Linear(embeddings) if config.tied_embeddings else linear({"lm_head": config.vocabulary}, width)
-        return Decoder(config, embeddings, layers, read({"model.norm": width}, "weight"), head, backend)
+def download(repository: str, patterns: list[str], ignored: list[str] | None = None) -> Path:
+    from huggingface_hub import snapshot_download
 
-    def _tensor(self, name: str, shape: list[int]) -> Tensor:
-        if name not in self._homes:
-            raise ModelError(f"the weights in {self.folder} lack {name}")
-        header = self._homes[name].get_slice(name)
-        if header.get_shape() != shape or header.get_dtype() not in _WEIGHT_TYPES:
-            raise ModelError(
-                f"{name} is {header.get_dtype()} {header.get_shape()}; config.json needs {shape}, as F16, BF16 or F32"
-            )
-        return self._homes[name].get_tensor(name)
-
-    def _download(self, patterns: list[str]) -> Path:
-        from huggingface_hub import snapshot_download
-
-        name = str(self._repository)
-        try:
-            return Path(snapshot_download(name, allow_patterns=patterns))
-        except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
-            reason = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
-            raise ModelError(f"{name!r} is not a folder, and Hugging Face did not serve it: {reason}") from None
+    try:
+        return Path(snapshot_download(repository, allow_patterns=patterns, ignore_patterns=ignored))
+    except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
+        reason = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+        raise ModelError(f"{repository!r} is not a folder, and Hugging Face did not serve it: {reason}") from None

@@ -26,10 +26,11 @@ class Config:
     tied_embeddings: bool
     qk_norm: bool
     source: Mapping[str, Any]
+    fixed_rope: Rope | None = None  # where the source is no real config.json
 
     def rope(self, length: int) -> Rope:
         """The rotary embedding for a sequence that will reach `length` tokens."""
-        return Rope.from_config(self.source, seq_len=length)
+        return self.fixed_rope or Rope.from_config(self.source, seq_len=length)
 
 
 def from_transformers(source: Mapping[str, Any]) -> Config:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tilewave.models.decoder import Decoder, Step
+from tilewave.models.kv import Caching
 from tilewave.models.memory import allocating
 from tilewave.ops.attention import paged_attention
 from tilewave.runtime.dispatch import explain
@@ -26,22 +27,23 @@ def _padded(field: list[int]) -> list[int]:
 class Engine:
     """The cache of up to `limits[b]` tokens for each sequence b. It grows as they do."""
 
-    def __init__(self, decoder: Decoder, cache_types: tuple[torch.dtype, torch.dtype], limits: Sequence[int]) -> None:
-        self._decoder, self._cache_types, self._device = decoder, cache_types, decoder.embeddings.device
+    def __init__(self, decoder: Decoder, caching: Caching, limits: Sequence[int], chunk: int | None = None) -> None:
+        self._decoder, self._caching, self._device = decoder, caching, decoder.norm.device
+        self._chunk = chunk or CHUNK_TOKENS
         self.limits = list(limits)
         self.tokens: list[list[int]] = [[] for _ in limits]  # what the cache holds
         self.rope = decoder.config.rope(max(limits))
         self._pages: list[list[int]] = [[] for _ in limits]
-        self._cache: list[list[Tensor]] = [[] for _ in decoder.layers]
+        self._cache: list[list[Any]] = [[] for _ in decoder.layers]
         self._table = torch.empty(0)
         self._graph: tuple[torch.cuda.CUDAGraph, Tensor, Tensor] | None = None
 
     def prefill(self, prompts: Sequence[Sequence[int]]) -> Iterator[tuple[list[int], Tensor]]:
         """Append tokens in chunks. Yields each sequence's count of tokens in a chunk, and the chunk's hidden states."""
-        self._reserve([len(prompt) for prompt in prompts])
+        self.reserve([len(prompt) for prompt in prompts])
         rests = [list(prompt) for prompt in prompts]
         while any(rests):
-            chunks, room = [], CHUNK_TOKENS
+            chunks, room = [], self._chunk
             for rest in rests:
                 chunks.append(rest[:room])
                 del rest[:room]
@@ -59,7 +61,7 @@ class Engine:
 
     def decode(self, tokens: Sequence[int | None]) -> Tensor:
         """Append one token to each sequence that has not ended (None), and return the logits [B, vocabulary]."""
-        self._reserve([token is not None for token in tokens])
+        self.reserve([token is not None for token in tokens])
         fields = self._append([None if token is None else [token] for token in tokens])
         if self._device.type != "cuda":
             return self._decode(self._upload(fields))
@@ -70,18 +72,21 @@ class Engine:
 
     def warm_up(self, prompts: Sequence[Sequence[int]]) -> None:
         """Do the work that is no part of a prompt's own time: allocate, compile and capture."""
-        self._reserve([len(prompt) for prompt in prompts])
+        self.reserve([len(prompt) for prompt in prompts])
         if self._device.type == "cuda" and self._graph is None:
             self._capture()
             batch = len(self.limits)
-            *fields, cu_seqlens = self._upload([*self._append([None] * batch), list(range(batch + 1))])
-            self._decoder.hidden_states(self._step(fields, cu_seqlens, 1), self._cache)
+            # Which kernel multiplies quantized weights depends on the count of tokens. These write to no slot.
+            count = max(batch, min(sum(map(len, prompts)), self._chunk))
+            nowhere = [[0] * count, [0] * count, [-1] * count, [0] * batch]
+            *fields, cu_seqlens = self._upload([*nowhere, [0] * batch + [count]])
+            self._decoder.hidden_states(self._step(fields, cu_seqlens, count), self._cache)
             torch.cuda.synchronize(self._device)
 
     def backend(self) -> str:
         """The back end of this engine's attention."""
         config, batch = self._decoder.config, len(self.limits)
-        q = self._decoder.embeddings.new_empty(batch, config.heads, config.head_size)
+        q = torch.empty(batch, config.heads, config.head_size, dtype=self._caching.dtype, device=self._device)
         places = (self._table, self._table.new_empty(batch))
         return explain(paged_attention, q, *self._cache[0], *places, backend=self._decoder.backend).backend
 
@@ -105,7 +110,7 @@ class Engine:
 
     def _step(self, fields: Sequence[Any], cu_seqlens: Tensor | None, max_q_len: int) -> Step:
         tokens, positions, slots, seq_lens = fields
-        return Step(tokens, positions, slots, seq_lens, cu_seqlens, self._table, max_q_len, self.rope)
+        return Step(tokens, positions, slots, seq_lens, cu_seqlens, self._table, max_q_len, self.rope, self._caching)
 
     def _decode(self, fields: Sequence[Tensor]) -> Tensor:
         return self._decoder.logits(self._decoder.hidden_states(self._step(fields, None, 1), self._cache))
@@ -122,7 +127,7 @@ class Engine:
         self._graph = graph, inputs, logits
         return self._graph
 
-    def _reserve(self, counts: Sequence[int]) -> None:
+    def reserve(self, counts: Sequence[int]) -> None:
         """Make room for `counts[b]` more tokens. Growing keeps every page where it is."""
         needs = [len(held) + count for held, count in zip(self.tokens, counts, strict=True)]
         if all(need <= len(pages) * PAGE_SIZE for need, pages in zip(needs, self._pages, strict=True)):
@@ -135,12 +140,12 @@ class Engine:
 
         config = self._decoder.config
         page = (PAGE_SIZE, config.kv_heads, config.head_size)
-        page_bytes = len(self._cache) * torch.Size(page).numel() * sum(dtype.itemsize for dtype in self._cache_types)
+        page_bytes = len(self._cache) * self._caching.bytes_for(torch.Size(page).numel())
         size, self._graph = (total - sum(map(len, self._pages))) * page_bytes, None
-        advice = "use fewer or shorter prompts, or an f8_e4m3 cache"
+        advice = "use fewer or shorter prompts, or a q8_0 cache"
         with allocating(f"a cache of {total * PAGE_SIZE} tokens", size, self._device, advice):
             for layer in self._cache:
-                grown = [torch.empty(total, *page, dtype=dtype, device=self._device) for dtype in self._cache_types]
+                grown = self._caching.new((total, *page), self._device)
                 for new, old in zip(grown, layer, strict=False):
                     new[: len(old)] = old[:total]
                 layer[:] = grown

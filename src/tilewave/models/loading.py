@@ -1,24 +1,28 @@
-"""`load`: from a folder or a Hugging Face id to a model that is ready to run."""
+"""`load`: from a file, a folder or a Hugging Face id to a model that is ready to run."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from tilewave.errors import InvalidTypeError, InvalidValueError, UnsupportedError
-from tilewave.models import config as configs
+from tilewave.errors import InvalidTypeError, InvalidValueError, ModelError
+from tilewave.formats.codec import FLOAT_TYPES
+from tilewave.models import gguf, kv
 from tilewave.models.checkpoint import Checkpoint
-from tilewave.models.memory import allocating
+from tilewave.models.config import Config
+from tilewave.models.decoder import Decoder
+from tilewave.models.memory import allocating, available
 from tilewave.models.model import Model
-from tilewave.models.text import Tokenizer
+from tilewave.models.synthetic import RandomModel
+from tilewave.models.weights import Assembly, Source
 from tilewave.runtime import arguments
-from tilewave.runtime.buffer import FLOATS, FP8, type_name
+from tilewave.runtime.buffer import FLOATS, type_name
 from tilewave.runtime.dispatch import check_backend
 
-_SHORT_NAMES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
-_TYPES = _SHORT_NAMES | {type_name(dtype): dtype for dtype in FLOATS}
+_TYPES = {name: dtype for short, dtype in FLOAT_TYPES.items() if dtype in FLOATS for name in (short, type_name(dtype))}
 
 
 def load(
@@ -30,51 +34,69 @@ def load(
     v_format: str | None = None,
     context: int | None = None,
     backend: str | None = None,
+    mmap: bool | None = None,
 ) -> Model:
-    """Load a Llama, Mistral, Qwen2 or Qwen3 model from a folder of safetensors or a Hugging Face id.
+    """Load a Llama, Mistral, Qwen2 or Qwen3 model: a GGUF file, a folder of safetensors, or a Hugging Face id.
 
-    It goes to the GPU if there is one, in the checkpoint's 16-bit type, and else to the CPU in float32. `k_format` and
-    `v_format` are "f8_e4m3" for an FP8 cache. `context` limits a sequence's tokens, by default to the trained length.
+    It goes to the GPU if there is one, in 16 bits, and else to the CPU in float32. `k_format` and `v_format` quantize
+    the cache. `context` limits a sequence's tokens, by default to the trained length. docs/models.md has the rest.
     """
-    if not isinstance(source, str | os.PathLike):
-        raise InvalidTypeError(f"source is {type(source).__name__}; it must be a folder or a Hugging Face id")
     check_backend(backend)
-    place, checkpoint = arguments.device(device), Checkpoint(os.fspath(source))
-    config = configs.from_transformers(checkpoint.read_json("config.json"))
-    weight_type = _weight_type(dtype, place, config)
-    cache_types = _cache_type("k_format", k_format, weight_type), _cache_type("v_format", v_format, weight_type)
+    named = {"k_format": k_format, "v_format": v_format}
+    formats = [None if name is None else kv.cache_format(argument, name) for argument, name in named.items()]
+    place, found = arguments.device(device), find(source, mmap)
+    config = found.config
+    chosen = weight_type(dtype, place, config, kv.float_type([format for format in formats if format]))
+    caching = kv.Caching.of(formats, config.head_size, chosen, place)
     context = config.trained_context if context is None else arguments.integer("context", context, least=1)
-    parameters = checkpoint.open_weights()
+    decoder = load_decoder(found, place, chosen, backend)[0]
+    return Model(decoder, found.tokenizer(), context, caching)
 
-    advice = "use a smaller model" + (" or a 16-bit dtype" if weight_type.itemsize > 2 else " or another device")
+
+def find(source: Any, mmap: bool | None) -> Source:
+    if not isinstance(source, str | os.PathLike):
+        raise InvalidTypeError(f"source is {type(source).__name__}; it must be a path or a Hugging Face id")
+    name = os.fspath(source)
+    path = Path(name).expanduser()
+    mmap = not torch.version.hip if mmap is None else mmap  # on ROCm, copying from mapped pages is reported to crawl
+    if os.path.isdir(path):  # noqa: PTH112 (pathlib raises for a name that is too long)
+        return Checkpoint(name)
+    if os.path.exists(path) or name.lower().endswith(".gguf"):  # noqa: PTH110
+        return gguf.GgufFile(path, mmap)
+    if name.startswith("random:"):
+        return RandomModel(name)
+    repository, colon, quant = name.partition(":")
+    return gguf.GgufFile(gguf.from_hub(repository, quant), mmap) if colon else Checkpoint(name)
+
+
+def load_decoder(
+    source: Source, device: torch.device, dtype: torch.dtype, backend: str | None
+) -> tuple[Decoder, Assembly]:
+    assembly = Assembly(source)
+    if assembly.unused and isinstance(source, gguf.GgufFile):  # the model computes something that the decoder does not
+        raise ModelError(f"{source.description} has a tensor that tilewave cannot use: {assembly.unused[0]!r:.80}")
+    # PyTorch unpacks slowly, so without the kernels it is done once, if there is room.
+    has_kernels = backend != "torch" and (device.type == "cuda" or backend is not None)
+    packed = has_kernels or assembly.size(dtype, packed=False) > 0.6 * (available(device) or 0)
+    advice = "use a smaller or more quantized model, or " + (
+        "a 16-bit dtype" if dtype.itemsize > 2 else "another device"
+    )
     console = Console(stderr=True)
     with (
-        allocating("the model", parameters * weight_type.itemsize, place, advice),
+        allocating("the model", assembly.size(dtype, packed), device, advice),
         Progress(console=console, transient=True, disable=not console.is_terminal) as progress,
     ):
-        task = progress.add_task("Loading weights", total=parameters)
-        decoder = checkpoint.decoder(config, place, weight_type, backend, lambda count: progress.advance(task, count))
-    declared = (config.source, checkpoint.read_json("generation_config.json", required=False))
-    tokenizer = Tokenizer(checkpoint.folder, [values.get("eos_token_id") for values in declared])
-    return Model(decoder, tokenizer, context, cache_types)
+        task = progress.add_task("Loading weights", total=assembly.parameters)
+        return assembly.load(device, dtype, packed, backend, lambda count: progress.advance(task, count)), assembly
 
 
-def _weight_type(dtype: Any, device: torch.device, config: configs.Config) -> torch.dtype:
-    if dtype is None:
-        if device.type == "cpu":
-            return torch.float32
-        stored = config.source.get("dtype", config.source.get("torch_dtype"))
-        has_bfloat16 = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if has_bfloat16 and stored != "float16" else torch.float16
-    if str(dtype).removeprefix("torch.") not in _TYPES:
-        raise InvalidValueError(f"dtype is {dtype!r}; it must be float16, bfloat16 or float32")
-    return _TYPES[str(dtype).removeprefix("torch.")]
-
-
-def _cache_type(name: str, given: str | None, weight_type: torch.dtype) -> torch.dtype:
-    dtype = weight_type if given is None else (_TYPES | {"f8_e4m3": FP8}).get(str(given).lower())
-    if dtype is None or dtype not in (weight_type, FP8):
-        raise UnsupportedError(
-            f"{name} is {given!r}; it must be f8_e4m3 or the model's dtype, {type_name(weight_type)}"
-        )
-    return dtype
+def weight_type(dtype: Any, device: torch.device, config: Config, of_cache: torch.dtype | None) -> torch.dtype:
+    if dtype is not None:
+        if str(dtype).removeprefix("torch.") not in _TYPES:
+            raise InvalidValueError(f"dtype is {dtype!r}; it must be float16, bfloat16 or float32")
+        return _TYPES[str(dtype).removeprefix("torch.")]
+    if device.type == "cpu":
+        return torch.float32
+    stored = config.source.get("dtype", config.source.get("torch_dtype"))
+    has_bfloat16 = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+    return of_cache or (torch.bfloat16 if has_bfloat16 and stored != "float16" else torch.float16)

@@ -12,6 +12,7 @@ from torch import Tensor
 from tilewave.errors import InvalidTypeError, InvalidValueError
 from tilewave.models.decoder import Decoder
 from tilewave.models.engine import Engine
+from tilewave.models.kv import Caching
 from tilewave.models.memory import allocating
 from tilewave.models.sampling import Sampler
 from tilewave.models.text import Prompt, Tokenizer, is_chat
@@ -34,13 +35,11 @@ class Statistics:
 class Model:
     """Made by `tw.load`."""
 
-    def __init__(
-        self, decoder: Decoder, tokenizer: Tokenizer, context: int, cache_types: tuple[torch.dtype, torch.dtype]
-    ) -> None:
-        self._decoder, self._tokenizer, self._cache_types = decoder, tokenizer, cache_types
+    def __init__(self, decoder: Decoder, tokenizer: Tokenizer, context: int, caching: Caching) -> None:
+        self._decoder, self._tokenizer, self._caching = decoder, tokenizer, caching
         self._idle: Engine | None = None  # the last single sequence, whose prefix the next turn of a chat shares
         self.context = context
-        self.device, self.dtype = decoder.embeddings.device, decoder.embeddings.dtype
+        self.device, self.dtype = decoder.norm.device, decoder.norm.dtype
         self.statistics = Statistics()
 
     @property
@@ -52,7 +51,7 @@ class Model:
         tokens = self._checked(token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids, "token_ids")
         if not tokens:
             return torch.empty(0, self._decoder.config.vocabulary, device=self.device, dtype=torch.float32)
-        engine = Engine(self._decoder, self._cache_types, [len(tokens)])
+        engine = Engine(self._decoder, self._caching, [len(tokens)])
         with self._computing():
             return torch.cat([self._decoder.logits(hidden) for _, hidden in engine.prefill([tokens])])
 
@@ -114,7 +113,7 @@ class Model:
         """A new engine, or the idle one, with its cache if the prompt continues it."""
         engine, self._idle = self._idle, None
         if engine is None or len(prompts) > 1 or engine.rope != self._decoder.config.rope(limits[0]):
-            return Engine(self._decoder, self._cache_types, limits)
+            return Engine(self._decoder, self._caching, limits)
         held, prompt = engine.tokens[0], prompts[0]
         # Keys round differently in other chunks, so a repeat starts afresh to give the same text.
         if held != prompt[: len(held)] or len(held) == len(prompt):

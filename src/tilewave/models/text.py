@@ -1,8 +1,7 @@
 """Text to tokens and back, with transformers' tokenizers and its sandboxed chat templates."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from tilewave.errors import InvalidTypeError, InvalidValueError, ModelError
@@ -17,21 +16,16 @@ def is_chat(prompt: Any) -> bool:
 class Tokenizer:
     """Loaded on first use: transformers takes seconds to import, and `Model.logits` needs no tokenizer."""
 
-    def __init__(self, folder: Path, end_tokens: list[Any]) -> None:
-        self._folder, self._end_tokens = folder, end_tokens
+    def __init__(self, owner: str, build: Callable[[], Any], end_tokens: list[Any]) -> None:
+        self._owner, self._build, self._end_tokens = owner, build, end_tokens
 
     @cached_property
     def _tokenizer(self) -> Any:
-        if not any((self._folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-            raise ModelError(f"{self._folder} has no tokenizer.json, so the model takes only token ids")
-        from transformers import AutoTokenizer
-
         try:
-            return AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False, local_files_only=True)
+            return self._build()
         except Exception as error:  # the tokenizers library raises plain Exceptions
-            raise ModelError(
-                f"the tokenizer in {self._folder} cannot be read: {' '.join(str(error).split())}"
-            ) from None
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
+            raise ModelError(f"the tokenizer of {self._owner} cannot be read: {cause}") from None
 
     @cached_property
     def stop_tokens(self) -> frozenset[int]:

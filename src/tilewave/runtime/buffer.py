@@ -1,13 +1,15 @@
 """What checking and planning may know of a tensor: everything but its address and contents."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Self
 
 import torch
 
 from tilewave.errors import InvalidTypeError, InvalidValueError
+from tilewave.formats.qtensor import QTensor, format_of, planes_of
+from tilewave.formats.table import CACHE_FORMATS, Format
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 INDICES = (torch.int32, torch.int64)
@@ -66,6 +68,13 @@ class Buffer:
         if self.dtype not in dtypes:
             wanted = " or ".join(dict.fromkeys(map(type_name, dtypes)))
             raise InvalidTypeError(f"{self.name} has type {type_name(self.dtype)}; it must be {wanted}")
+        return self._expect_shape(shape)
+
+    def expect_cache(self, dtypes: Collection[torch.dtype], *shape: int | str) -> Self:
+        """As `expect`, where a QTensor of a cache format will do too."""
+        return self.expect(dtypes, *shape)
+
+    def _expect_shape(self, shape: Sequence[int | str]) -> Self:
         sizes = zip(self.shape, shape, strict=False)
         if shape and (self.ndim != len(shape) or any(isinstance(want, int) and want != got for got, want in sizes)):
             wanted = ", ".join(map(str, shape))
@@ -92,6 +101,38 @@ class Buffer:
     def ptr_range(self) -> int:
         last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         return (last + 1) * self.dtype.itemsize if self.numel else 0
+
+
+@dataclass(frozen=True)
+class Blocks(Buffer):
+    """A QTensor: its shape, and its first plane's strides. Plane p of tensor t is the buffer named "t.p"."""
+
+    format: Format = field(kw_only=True)
+    planes: dict[str, Buffer] = field(kw_only=True)
+
+    def unsqueeze(self, axis: int) -> Self:
+        planes = {name: plane.unsqueeze(axis) for name, plane in self.planes.items()}
+        return replace(super().unsqueeze(axis), planes=planes)
+
+    def expect(self, dtypes: Collection[torch.dtype], *shape: int | str) -> Self:
+        raise InvalidTypeError(f"{self.name} is a QTensor; it must be a torch.Tensor")
+
+    def expect_cache(self, dtypes: Collection[torch.dtype], *shape: int | str) -> Self:
+        if self.format.name not in CACHE_FORMATS:
+            raise InvalidTypeError(f"{self.name} has format {self.format.name}; it must be {', '.join(CACHE_FORMATS)}")
+        return self._expect_shape(shape)
+
+
+def describe(name: str, tensor: torch.Tensor | QTensor) -> Buffer:
+    if not isinstance(tensor, QTensor):
+        return Buffer.of(name, tensor)
+    planes = {own: Buffer.of(f"{name}.{own}", plane) for own, plane in planes_of(tensor).items()}
+    strides = next(iter(planes.values())).strides
+    return Blocks(name, tuple(tensor.shape), strides, torch.uint8, format=format_of(tensor), planes=planes)
+
+
+def format_name(buffer: Buffer) -> str:
+    return buffer.format.name if isinstance(buffer, Blocks) else type_name(buffer.dtype)
 
 
 def type_name(dtype: torch.dtype) -> str:

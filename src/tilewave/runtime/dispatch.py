@@ -12,14 +12,15 @@ import torch
 
 from tilewave import target as targets
 from tilewave.errors import FallbackWarning, InvalidTypeError, InvalidValueError, UnsupportedError
+from tilewave.formats.qtensor import QTensor, planes_of
 from tilewave.runtime.arguments import debugging
-from tilewave.runtime.buffer import VECTOR_BYTES, Buffer
+from tilewave.runtime.buffer import VECTOR_BYTES, Buffer, describe
 from tilewave.runtime.launch import Launch, Plan
 from tilewave.target import Target
 
 BACKENDS = ("hopper", "triton", "torch")  # fastest first
 
-Tensors = dict[str, torch.Tensor]
+Tensors = dict[str, Any]  # tensors and QTensors
 Buffers = Mapping[str, Buffer]
 
 _REMEMBERED_LAYOUTS = 1024
@@ -90,6 +91,8 @@ class Op(Generic[P]):
         try:
             layouts = [
                 (name, t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % VECTOR_BYTES, t.requires_grad)
+                if type(t) is not QTensor
+                else (name, t.format, t.shape, t.device, *map(_placement, planes_of(t).values()))
                 for name, t in tensors.items()
             ]
             key: Hashable = (settings, backend, *layouts)
@@ -110,13 +113,14 @@ class Op(Generic[P]):
     def _describe(self, tensors: Tensors, settings: Hashable) -> tuple[P, torch.device]:
         first = next(iter(tensors))
         for name, tensor in tensors.items():
-            if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_nested:
+            dense = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and not tensor.is_nested
+            if not dense and not isinstance(tensor, QTensor):
                 raise InvalidTypeError(f"{name} is {type(tensor).__name__}; it must be a dense torch.Tensor")
             if tensor.device != tensors[first].device:
                 raise InvalidValueError(
                     f"{name} is on {tensor.device}; it must be on {tensors[first].device}, as {first} is"
                 )
-        return self.check({name: Buffer.of(name, t) for name, t in tensors.items()}, settings), tensors[first].device
+        return self.check({name: describe(name, t) for name, t in tensors.items()}, settings), tensors[first].device
 
     def _choose(self, problem: P, device: torch.device, forced: str | None, absent: Target | None = None) -> Report:
         check_backend(forced)
@@ -154,9 +158,17 @@ class Op(Generic[P]):
                 run = _allocating(new, device, partial(replay.interpret, report.plan, device))
             else:
                 run = replay.prepare(report.plan, new, report.target, device)
-        if any(tensor.requires_grad for tensor in tensors.values()):
+        if _wanting_gradients(tensors):
             run = _refusing_backward(run, [result.name for result in problem.results])
         return _Prepared(problem, run)
+
+
+def _placement(plane: torch.Tensor) -> Hashable:
+    return plane.stride(), plane.data_ptr() % VECTOR_BYTES
+
+
+def _wanting_gradients(tensors: Tensors) -> list[torch.Tensor]:
+    return [tensor for tensor in tensors.values() if isinstance(tensor, torch.Tensor) and tensor.requires_grad]
 
 
 def check_backend(name: str | None) -> None:
@@ -214,7 +226,7 @@ class _NoBackward(torch.autograd.Function):
 
 def _refusing_backward(run: Callable[[Tensors], None], results: Sequence[str]) -> Callable[[Tensors], None]:
     def guarded(tensors: Tensors) -> None:
-        inputs = [tensor for tensor in tensors.values() if tensor.requires_grad]
+        inputs = _wanting_gradients(tensors)
         with torch.no_grad():
             run(tensors)
         if torch.is_grad_enabled():

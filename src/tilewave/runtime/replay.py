@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from tilewave.formats.qtensor import planes_of
 from tilewave.runtime import compiler
 from tilewave.runtime.buffer import Buffer
 from tilewave.runtime.launch import Plan, ceil_div, map_arguments
 from tilewave.target import Target
 
-Tensors = dict[str, torch.Tensor]
+Tensors = dict[str, Any]
 
 _SCRATCH_ALIGNMENT = 256
 
@@ -59,14 +60,17 @@ def _filler(arguments: tuple[Any, ...], scratch_offsets: Mapping[str, int]) -> C
         if isinstance(argument, tuple):
             return f"({''.join(source(member) + ',' for member in argument)})"
         if isinstance(argument, Buffer):
-            name = argument.name
-            return f"scratch + {scratch_offsets[name]}" if name in scratch_offsets else f"tensors[{name!r}].data_ptr()"
+            name, _, plane = argument.name.partition(".")
+            if name in scratch_offsets:
+                return f"scratch + {scratch_offsets[name]}"
+            return f"planes(tensors[{name!r}])[{plane!r}].data_ptr()" if plane else f"tensors[{name!r}].data_ptr()"
         constants.append(argument)
         if isinstance(base := getattr(argument, "base", None), Buffer):
             return f"rebased(constants[{len(constants) - 1}], tensors[{base.name!r}])"
         return f"constants[{len(constants) - 1}]"
 
-    return eval(f"lambda tensors, scratch: {source(arguments)}", {"constants": constants, "rebased": _rebased})
+    names = {"constants": constants, "rebased": _rebased, "planes": planes_of}
+    return eval(f"lambda tensors, scratch: {source(arguments)}", names)
 
 
 def _rebased(descriptor: Any, tensor: torch.Tensor) -> Any:
@@ -84,7 +88,8 @@ def interpret(plan: Plan, device: torch.device, tensors: Tensors) -> None:
     def tensor_for(argument: Any) -> Any:
         if not isinstance(argument, Buffer):
             return argument
-        tensor = everything[argument.name].detach()
+        name, _, plane = argument.name.partition(".")
+        tensor = planes_of(everything[name])[plane].detach()
         return tensor.view(argument.dtype) if tensor.numel() else tensor.new_empty(0, dtype=argument.dtype)
 
     with np.errstate(all="ignore"):  # masked lanes compute with infinities, as they do on a GPU

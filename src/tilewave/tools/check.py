@@ -11,6 +11,7 @@ import torch
 from tilewave.errors import TilewaveError
 from tilewave.ops.attention import cases as attention
 from tilewave.ops.cache import cases as cache
+from tilewave.ops.linear import cases as linear
 from tilewave.ops.merge import cases as merge
 from tilewave.ops.rope import cases as rope
 from tilewave.runtime.dispatch import explain, kernel_target
@@ -29,7 +30,7 @@ class Verdict:
 
 
 def built_in() -> list[Listed]:
-    cases = [case for module in (attention, rope, cache, merge) for case in module.conformance()]
+    cases = [case for module in (attention, rope, cache, merge, linear) for case in module.conformance()]
     return [Listed(f"{case.op}({case.name})", case.op, case) for case in cases]
 
 

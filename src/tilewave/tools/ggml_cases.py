@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewave.errors import InvalidValueError, TilewaveError, UnsupportedError
+from tilewave.formats.table import CACHE_FORMATS, named
 from tilewave.ops.attention.cases import AttentionCase
 from tilewave.ops.case import Case
 from tilewave.ops.rope.cases import RopeCase
@@ -126,10 +127,13 @@ def _attention(fields: dict[str, Any]) -> AttentionCase:
     )  # fmt: skip
     both = fields.pop("type_KV", "f16")
     types = {side: fields.pop(f"type_{side.upper()}", both) for side in "kv"}
-    floats = {_dtype(name) for name in types.values() if name != "f8_e4m3"} or {torch.float16}
+    floats = {_dtype(name) for name in types.values() if name not in CACHE_FORMATS} or {torch.float16}
     if len(floats) > 1:
-        raise UnsupportedError("tilewave needs K and V of one floating-point type, or FP8")
+        raise UnsupportedError("tilewave needs K and V of one floating-point type, or quantized")
     _limit(batch * kv_heads * max(keys, queries * ratio) * max(size, value_size), batch * queries * keys, batch << 16)
+    k_format, v_format = (name if name in CACHE_FORMATS else "" for name in types.values())
+    if (k_format and size % named(k_format).block) or (v_format and value_size % named(v_format).block):
+        raise UnsupportedError("a quantized head must be whole blocks")
     for ignored in ("prec", "kv_view"):  # sums are always float32, and any strides are the same code
         fields.pop(ignored, None)
     return AttentionCase(
@@ -140,7 +144,7 @@ def _attention(fields: dict[str, Any]) -> AttentionCase:
         size=size,
         value_size=value_size,
         dtype=floats.pop(),
-        fp8="".join(side for side, name in types.items() if name == "f8_e4m3"),
+        formats=(k_format, v_format),
         latent=bool(fields.pop("v_is_view_of_k", 0)),
         heads_first=fields.pop("permute", [0, 1, 2, 3]) == [0, 1, 2, 3],
         causal=False,

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from tilewave.formats.qtensor import QTensor, Stored, planes_of, unwrapped
 from tilewave.ops.attention import eager
 from tilewave.ops.attention.problem import Layout, Settings, check, check_values
 from tilewave.runtime.arguments import tensor_or_number
@@ -15,8 +16,8 @@ _ATTENTION = Op("attention", check, _KERNELS, eager.run, check_values)
 
 def attention(
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    k: Stored,
+    v: Stored,
     *,
     causal: bool = False,
     mask: Tensor | None = None,
@@ -41,7 +42,7 @@ def attention(
     `mask` is boolean (True is visible) or additive, and broadcasts to [B, Hq, Sq, Sk]. `seq_lens` [B] gives each
     sequence its own Sk. With `return_lse` the result is (out, lse).
     """
-    tensors = {"q": q, "k": k, "v": v}
+    tensors = {"q": q, "k": unwrapped(k), "v": unwrapped(v)}
     if mask is not None:
         tensors["mask"] = mask
     if seq_lens is not None:
@@ -54,8 +55,8 @@ def attention(
 
 def varlen_attention(
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    k: Stored,
+    v: Stored,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor,
     *,
@@ -80,7 +81,8 @@ def varlen_attention(
 
     Sequence b owns the tokens from `cu_seqlens[b]` up to `cu_seqlens[b + 1]`.
     """
-    tensors = {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    tensors = {"q": q, "k": unwrapped(k), "v": unwrapped(v), "cu_seqlens_q": cu_seqlens_q}
+    tensors["cu_seqlens_k"] = cu_seqlens_k
     return _attend(
         "varlen", tensors, causal, max_q_len, scale, window, q_start, kv_start, k_scale, v_scale, softcap,
         alibi_slopes, sinks, return_lse, num_splits, batch_invariant, out, backend,
@@ -89,8 +91,8 @@ def varlen_attention(
 
 def paged_attention(
     q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
+    k_cache: Stored,
+    v_cache: Stored,
     block_table: Tensor,
     seq_lens: Tensor,
     cu_seqlens_q: Tensor | None = None,
@@ -117,7 +119,8 @@ def paged_attention(
     `block_table` [B, max_pages] lists each sequence's pages, and `seq_lens` [B] counts its new tokens too. Without
     `cu_seqlens_q` each sequence has one query. One call may mix prefill, decode and empty sequences.
     """
-    tensors = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "block_table": block_table, "seq_lens": seq_lens}
+    tensors = {"q": q, "k_cache": unwrapped(k_cache), "v_cache": unwrapped(v_cache)}
+    tensors |= {"block_table": block_table, "seq_lens": seq_lens}
     if cu_seqlens_q is not None:
         tensors["cu_seqlens_q"] = cu_seqlens_q
     return _attend(
@@ -161,6 +164,8 @@ def _attend(
 
 
 def _same_start(k: Any, v: Any) -> bool:
+    if type(k) is QTensor:
+        k, v = (next(iter(planes_of(t).values())) for t in (k, v))
     try:
         # Meta tensors have no address, only an offset into their storage.
         return k.data_ptr() == v.data_ptr() and (not k.is_meta or k.untyped_storage() is v.untyped_storage())

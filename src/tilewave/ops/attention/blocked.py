@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tilewave.formats.qtensor import Stored, values_of
 from tilewave.ops.attention.problem import Attention
 from tilewave.runtime.dispatch import Tensors
 
@@ -25,7 +26,7 @@ class Tiles:
     slopes: Tensor | None  # [N, Hq]
     mask: Tensor | None  # [N, Hq, R, Sk]
     keys: range  # every key that a query may see
-    fetch: Callable[[int, int], tuple[Tensor, Tensor]]  # K and V of keys [a, b), as [N, b - a, Hkv, D or Dv]
+    fetch: Callable[[int, int], tuple[Stored, Stored]]  # K and V of keys [a, b), as [N, b - a, Hkv, D or Dv]
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,8 @@ class Call:
     problem: Attention
     tensors: Tensors
     q: Tensor
-    k: Tensor
-    v: Tensor
+    k: Stored
+    v: Stored
     out: Tensor
     lse: Tensor | None
 
@@ -88,7 +89,7 @@ def _attend(problem: Attention, tiles: Tiles, scale: float | Tensor, sinks: Tens
 
     for first in range(tiles.keys.start // KEY_BLOCK * KEY_BLOCK, tiles.keys.stop, KEY_BLOCK):
         end = min(first + KEY_BLOCK, tiles.keys.stop)
-        k, v = (t.float() for t in tiles.fetch(first, end))
+        k, v = (values_of(t, torch.float32) for t in tiles.fetch(first, end))
         key = torch.arange(first, first + k.shape[1], device=device)
         stored = (key >= tiles.first_key[:, None]) & (key < tiles.end_key[:, None])
         age = position - key

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from tilewave.formats.qtensor import QTensor, each_plane, quantize
 from tilewave.ops.attention import attention, paged_attention, reference, varlen_attention
 from tilewave.ops.attention.problem import Layout
 from tilewave.ops.case import Random, Trial, nmse
@@ -28,7 +29,8 @@ class AttentionCase:
     size: int = 64
     value_size: int | None = None
     dtype: torch.dtype = torch.float16
-    fp8: str = ""  # which of "k" and "v" are stored as FP8
+    fp8: str = ""  # which of "k" and "v" are FP8 tensors
+    formats: tuple[str, str] = ("", "")  # of K and V, where they are QTensors
     page_size: int = 16
     spare_pages: int = 2
     latent: bool = False  # V is a view of K
@@ -76,6 +78,9 @@ class AttentionCase:
         q_lens, k_lens = (list(lengths) for lengths in zip(*self.lengths, strict=True))
         q = random.normal(sum(q_lens), self.heads, self.size, dtype=self.dtype)
         k, v, slots, table = self._cache(random)
+        stored_k, stored_v = (quantize(t, name) if name else t for t, name in zip((k, v), self.formats, strict=True))
+        if self.latent:
+            stored_v = stored_k[..., : v.shape[-1]]
         options = self._options(random, q_lens[0], k.shape[1])
         cu_q, seq_lens = random.indices([0, *accumulate(q_lens)]), random.indices(k_lens)
         kwargs = options | {
@@ -85,21 +90,22 @@ class AttentionCase:
         }
 
         def error(result: Any) -> float:
-            return self._error(result, q.split(q_lens), k, v, slots, options)
+            keys, values = (t.dequantize() if isinstance(t, QTensor) else t for t in (stored_k, stored_v))
+            return self._error(result, q.split(q_lens), keys, values, slots, options)
 
-        limit = LIMITS[self.dtype]
+        limit = LIMITS[self.dtype] * (2 if any(self.formats) and self.dtype == torch.float16 else 1)
         if self.layout == "dense":
-            args = (q.unflatten(0, (len(q_lens), q_lens[0])), k, v)
+            args: tuple[Any, ...] = (q.unflatten(0, (len(q_lens), q_lens[0])), stored_k, stored_v)
             if self.heads_first:
-                args = tuple(t.transpose(1, 2).contiguous().transpose(1, 2) for t in args)  # type: ignore[assignment]
+                args = tuple(each_plane(t, lambda p: p.transpose(1, 2).contiguous().transpose(1, 2)) for t in args)
             return Trial(
                 attention, args, kwargs | ({"seq_lens": seq_lens} if len(set(k_lens)) > 1 else {}), error, limit
             )
         kwargs["max_q_len"] = max(q_lens)
         if self.layout == "varlen":
             cu_k = random.indices([0, *accumulate(k_lens)])
-            return Trial(varlen_attention, (q, k[0], v[0], cu_q, cu_k), kwargs, error, limit)
-        return Trial(paged_attention, (q, k, v, table, seq_lens, cu_q), kwargs, error, limit)
+            return Trial(varlen_attention, (q, stored_k[0], stored_v[0], cu_q, cu_k), kwargs, error, limit)
+        return Trial(paged_attention, (q, stored_k, stored_v, table, seq_lens, cu_q), kwargs, error, limit)
 
     def _cache(self, random: Random) -> tuple[Tensor, Tensor, list[Tensor], Tensor | None]:
         """K and V as [outer, token, head, channel], each sequence's slots in them, and the page table."""
@@ -186,9 +192,9 @@ class AttentionCase:
         # An LSE is a logarithm and may be near 0, so its error is weighed against a size of at least 1.
         want = torch.cat(lses)
         shift = want.sign().nan_to_num(0)
-        return max(
-            error, nmse(lse.flatten(0, -2)[checked].to(place) + shift, want + shift) * LIMITS[self.dtype] / LSE_LIMIT
-        )
+        lse_error = nmse(lse.flatten(0, -2)[checked].to(place) + shift, want + shift)
+        rounds_keys = self.formats[0].startswith("q")  # decoded blocks have more digits than q's type
+        return max(error, lse_error * (1 if rounds_keys else LIMITS[self.dtype] / LSE_LIMIT))
 
 
 def conformance() -> Iterator[AttentionCase]:
@@ -213,6 +219,12 @@ def conformance() -> Iterator[AttentionCase]:
     yield replace(mixed, alibi=True, scale=-0.2)
     yield replace(mixed, fp8="kv", scales="tensors")
     yield replace(mixed, fp8="v", scales="numbers", dtype=torch.bfloat16)
+    short = replace(mixed, lengths=((1, 140), (45, 77)))
+    for formats in (("q8_0", "q8_0"), ("q4_0", "q4_1"), ("q5_0", ""), ("f8_e4m3", "q5_1")):
+        yield replace(short, formats=formats, size=128, scales="numbers")
+    yield replace(short, layout="varlen", formats=("q5_1", "q4_0"), size=96, dtype=torch.bfloat16, window=(30, 0))
+    yield replace(dense, formats=("q4_1", "q8_0"), heads_first=True, dtype=torch.float32)
+    yield replace(short, formats=("q8_0", "q8_0"), heads=4, kv_heads=1, size=576, value_size=512, latent=True)
     yield replace(dense, lengths=((1, 700), (1, 3), (1, 260)), heads_first=True, lse=False)
     yield replace(dense, lengths=((300, 300),), heads_first=True, lse=False, size=128)
     yield replace(dense, lengths=((90, 40),))

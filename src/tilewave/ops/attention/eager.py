@@ -5,11 +5,13 @@ would wait for the device, so ragged calls go through `gathered`.
 """
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from tilewave.formats.qtensor import Stored, each_plane
 from tilewave.ops.attention import gathered
 from tilewave.ops.attention.blocked import QUERY_BLOCK, Call, Tiles
 from tilewave.ops.attention.problem import MAX_TOKENS, Attention
@@ -33,8 +35,14 @@ def run(problem: Attention, tensors: Tensors) -> None:
         gathered.attend(call)
 
 
-def _viewed(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return tensor if tensor.ndim == len(shape) else tensor.view(shape)
+def _viewed(tensor: Any, shape: tuple[int, ...]) -> Any:
+    if len(tensor.shape) == len(shape):
+        return tensor
+    return each_plane(tensor, lambda plane: plane.view(*shape[:-1], plane.shape[-1]))
+
+
+def _paged(pages: Tensor, kept: slice, cache: Tensor) -> Tensor:
+    return cache.index_select(0, pages).flatten(0, 1)[None, kept]
 
 
 def _attend_each(call: Call) -> None:
@@ -55,7 +63,7 @@ def _attend_each(call: Call) -> None:
             size = call.k.shape[1]
             pages = call.tensors["block_table"][b, first_key // size : ceil_div(k_len, size)]
             pages, kept = pages.clamp(0, len(call.k) - 1), slice(first_key % size, k_len - first_key // size * size)
-            k, v = (cache.index_select(0, pages).flatten(0, 1)[None, kept] for cache in (call.k, call.v))
+            k, v = (each_plane(cache, partial(_paged, pages, kept)) for cache in (call.k, call.v))
         else:
             outer = 0 if problem.layout == "varlen" else b
             k, v = (t[outer, None, k_begin + first_key : k_begin + k_len] for t in (call.k, call.v))
@@ -66,7 +74,7 @@ def _attend_each(call: Call) -> None:
 
 
 def _attend_dense(
-    call: Call, sequences: slice, where: tuple[slice, slice], k: Tensor, v: Tensor, position: int, cropped: int
+    call: Call, sequences: slice, where: tuple[slice, slice], k: Stored, v: Stored, position: int, cropped: int
 ) -> None:
     """Sequences of one shape. Their queries are q[where]; k and v lack the first `cropped` keys."""
     problem, q, out = call.problem, call.q[where], call.out[where]
@@ -76,7 +84,7 @@ def _attend_dense(
         return range(max(position + first - problem.left, 0), max(min(position + end + problem.right, k.shape[1]), 0))
 
     stored = seen(0, queries)
-    if stored and _fusable(call, q, k, v):
+    if stored and isinstance(k, Tensor) and isinstance(v, Tensor) and _fusable(call, q, k, v):
         kept = slice(stored.start, stored.stop)
         if _attend_fused(problem, q, k[:, kept], v[:, kept], out, position - stored.start):
             return
@@ -100,7 +108,7 @@ def _attend_dense(
                 call.lse[where][part, rows] = lse
 
 
-def _slice_keys(k: Tensor, v: Tensor, first: int, end: int) -> tuple[Tensor, Tensor]:
+def _slice_keys(k: Stored, v: Stored, first: int, end: int) -> tuple[Stored, Stored]:
     return k[:, first:end], v[:, first:end]
 
 

@@ -9,6 +9,7 @@ from tilewave.ops.attention import softmax
 from tilewave.ops.attention.jobs import Batch, Job, Queries, Work, find_job, item_count, query_start, unpack_rows
 from tilewave.ops.attention.results import Results, finish_rows, store_part
 from tilewave.ops.attention.softmax import Scoring
+from tilewave.runtime.blocks import load_blocks
 from tilewave.runtime.device import (
     LOG2_E,
     NEG_INF,
@@ -33,7 +34,7 @@ class Pages(NamedTuple):
 
 class Inputs(NamedTuple):
     q: Rows
-    k: Rows
+    k: Rows  # or Planes, as V may be
     v: Rows
     pages: Pages  # or None
 
@@ -49,6 +50,8 @@ class Head(NamedTuple):
     value_block: tl.constexpr  # the output channels of one program
     v_is_main: tl.constexpr  # V is the main part of K, which is then read once
     streamed: tl.constexpr  # no other program reads these keys
+    k_packed: tl.constexpr  # in blocks of a quantized format
+    v_packed: tl.constexpr
 
 
 @triton.jit
@@ -67,35 +70,47 @@ def _locate(inputs: Inputs, job: Job, keys: tl.tensor, valid: tl.tensor) -> tl.t
 
 
 @triton.jit
+def _starts(tensor: Rows, PACKED: tl.constexpr, place: tl.tuple) -> tl.tensor:
+    """Where `_load` finds rows: pointers, or for quantized ones their indices, since each plane has its own."""
+    if PACKED:
+        return place
+    else:
+        return row_start(tensor, place)
+
+
+@triton.jit
 def _load(
     tensor: Rows,
+    PACKED: tl.constexpr,
     starts: tl.tensor,
     valid: tl.tensor,
-    channels: tl.tensor,
+    first: tl.tensor,
+    WIDTH: tl.constexpr,
     END: tl.constexpr,
     head: Head,
     dtype: tl.constexpr,
 ) -> tl.tensor:
-    return operand(load_rows(tensor, starts, valid, channels, END, head.streamed), dtype)
+    if PACKED:
+        return operand(load_blocks(tensor, starts, valid, first, WIDTH, END, head.streamed), dtype)
+    else:
+        return operand(load_rows(tensor, starts, valid, tl.arange(0, WIDTH) + first, END, head.streamed), dtype)
 
 
 @triton.jit
-def _load_head(tensor: Rows, starts: tl.tensor, valid: tl.tensor, head: Head, dtype: tl.constexpr) -> tl.tuple:
-    main = _load(tensor, starts, valid, tl.arange(0, head.main), head.size, head, dtype)
+def _load_head(
+    tensor: Rows, PACKED: tl.constexpr, starts: tl.tensor, valid: tl.tensor, head: Head, dtype: tl.constexpr
+) -> tl.tuple:
+    main = _load(tensor, PACKED, starts, valid, 0, head.main, head.size, head, dtype)
     if head.tail == 0:
         return (main,)
     else:
-        return main, _load(tensor, starts, valid, tl.arange(0, head.tail) + head.main, head.size, head, dtype)
-
-
-@triton.jit
-def _value_channels(head: Head) -> tl.tensor:
-    return tl.program_id(1) * head.value_block + tl.arange(0, head.value_block)
+        return main, _load(tensor, PACKED, starts, valid, head.main, head.tail, head.size, head, dtype)
 
 
 @triton.jit
 def _load_values(v: Rows, place: tl.tuple, valid: tl.tensor, head: Head, dtype: tl.constexpr) -> tl.tensor:
-    return _load(v, row_start(v, place), valid, _value_channels(head), head.value_size, head, dtype)
+    starts, first = _starts(v, head.v_packed, place), tl.program_id(1) * head.value_block
+    return _load(v, head.v_packed, starts, valid, first, head.value_block, head.value_size, head, dtype)
 
 
 @triton.jit
@@ -117,20 +132,19 @@ def _attend(
     dtype: tl.constexpr = inputs.q.base.dtype.element_ty
     summed, row_max, row_sum = state
     place = _locate(inputs, job, keys, valid)
-    k_starts = row_start(inputs.k, place)
+    k_starts = _starts(inputs.k, head.k_packed, place)
 
     products = tl.zeros([queries.token.shape[0], keys.shape[0]], tl.float32)
     if head.chunk == 0:
-        k = _load_head(inputs.k, k_starts, valid, head, dtype)
+        k = _load_head(inputs.k, head.k_packed, k_starts, valid, head, dtype)
         v = k[0] if head.v_is_main else _load_values(inputs.v, place, valid, head, dtype)
         for part in tl.static_range(len(k)):
             products = tl.dot(q[part], tl.trans(k[part]), products, input_precision="ieee")
     else:
         # The compiler must not know this bound, or it unrolls the loop and spills. The group is never 0.
         for first in range(0, tl.minimum(batch.group, 1) * head.size, head.chunk):
-            channels = first + tl.arange(0, head.chunk)
-            q_chunk = _load(inputs.q, q[0], queries.valid, channels, head.size, head, dtype)
-            k_chunk = _load(inputs.k, k_starts, valid, channels, head.size, head, dtype)
+            q_chunk = _load(inputs.q, False, q[0], queries.valid, first, head.chunk, head.size, head, dtype)
+            k_chunk = _load(inputs.k, head.k_packed, k_starts, valid, first, head.chunk, head.size, head, dtype)
             products = tl.dot(q_chunk, tl.trans(k_chunk), products, input_precision="ieee")
 
     scores, factor = softmax.to_logits(products, scoring, scale, dtype == tl.float32)
@@ -185,7 +199,7 @@ def flash(
     queries = unpack_rows(batch, sequence, job.kv_head, rows)
     q_starts = query_start(inputs.q, sequence, queries)
     if head.chunk == 0:
-        q = _load_head(inputs.q, q_starts, queries.valid, head, inputs.q.base.dtype.element_ty)
+        q = _load_head(inputs.q, False, q_starts, queries.valid, head, inputs.q.base.dtype.element_ty)
     else:
         q = (q_starts,)
     scale = scaled(scoring.scale, scoring.k_scale)
@@ -193,7 +207,8 @@ def flash(
     state = (summed, tl.full([ROWS], NEG_INF, tl.float32), tl.zeros([ROWS], tl.float32))
 
     clear_steps = 0
-    if scoring.mask is None and ROWS > 16:  # with few rows a mask costs less than a second loop does
+    # With few rows, or beside decoding blocks, a mask costs less than a second loop does.
+    if scoring.mask is None and ROWS > 16 and not (head.k_packed or head.v_packed):
         clear_steps = job.end_clear - job.first_clear
         for step in range(job.first_clear, job.end_clear):
             keys = step * KEYS + tl.arange(0, KEYS)
@@ -208,7 +223,7 @@ def flash(
             if tl.max(bias) > NEG_INF:
                 state = _attend(state, q, queries, keys, valid, bias, scale, job, inputs, batch, scoring, head)
 
-    channels = _value_channels(head)
+    channels = tl.program_id(1) * head.value_block + tl.arange(0, head.value_block)
     if job.splits > 1:
         store_part(results, batch, job, rows, channels, state, ROWS)
     else:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from tilewave.formats.qtensor import Stored
 from tilewave.ops.attention.blocked import KEY_BLOCK, QUERY_BLOCK, Call, Tiles
 from tilewave.ops.attention.problem import MAX_TOKENS
 from tilewave.runtime.launch import ceil_div
@@ -70,7 +71,7 @@ def _extents(call: Call, name: str, tokens: int) -> tuple[Tensor, Tensor]:
     return offsets[:-1], offsets.diff().clamp(min=0)
 
 
-def _gather_keys(call: Call, sequence: Tensor, k_begin: Tensor, first: int, end: int) -> tuple[Tensor, Tensor]:
+def _gather_keys(call: Call, sequence: Tensor, k_begin: Tensor, first: int, end: int) -> tuple[Stored, Stored]:
     problem = call.problem
     if problem.batch_invariant and "mask" not in call.tensors:  # the same blocks, however long the others are
         end = first + KEY_BLOCK

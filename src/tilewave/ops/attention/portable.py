@@ -7,6 +7,8 @@ import triton.language as tl
 from tilewave.ops.attention import planning, tiles
 from tilewave.ops.attention.flash import Head, Inputs, Pages, flash
 from tilewave.ops.attention.problem import Attention
+from tilewave.runtime.blocks import stored
+from tilewave.runtime.buffer import Blocks
 from tilewave.runtime.device import rows
 from tilewave.runtime.launch import Launch, Plan, ceil_div, options, power_of_two
 from tilewave.target import Target
@@ -39,8 +41,10 @@ def kernel(name: str, problem: Attention, target: Target, tile: tiles.Tile) -> p
     stages = 2 * tile.stages - 1 if problem.layout == "paged" else tile.stages
     v_is_main = problem.v_in_k and not chunk and problem.value_size <= main == value_block
     cuts = (problem.head_size, main, tail, chunk, problem.value_size, value_block, v_is_main)
-    head = Head(*map(tl.constexpr, (*cuts, name != "prefill")))
-    inputs = Inputs(rows(problem.q), rows(problem.k), rows(problem.v), pages(problem))
+    head = Head(
+        *map(tl.constexpr, (*cuts, name != "prefill", isinstance(problem.k, Blocks), isinstance(problem.v, Blocks)))
+    )
+    inputs = Inputs(rows(problem.q), stored(problem.k), stored(problem.v), pages(problem))
 
     def launch(share: planning.Share) -> Launch:
         grid = (share.work.capacity * problem.kv_heads, ceil_div(problem.value_size, value_block))

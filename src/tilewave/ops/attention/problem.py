@@ -7,7 +7,7 @@ import torch
 
 from tilewave.errors import InvalidTypeError, InvalidValueError
 from tilewave.runtime.arguments import integer, number, within
-from tilewave.runtime.buffer import FLOATS, FP8, INDICES, Buffer
+from tilewave.runtime.buffer import FLOATS, FP8, INDICES, Buffer, format_name
 from tilewave.runtime.dispatch import Buffers, Tensors
 
 Layout = Literal["dense", "varlen", "paged"]
@@ -117,6 +117,7 @@ def check(buffers: Buffers, settings: Settings) -> Attention:
 
     left, right = _check_window(settings.window)
     scale = q.shape[3] ** -0.5 if settings.scale is None else number("scale", settings.scale)
+    stored_alike = (k.strides, format_name(k)) == (v.strides, format_name(v))
     hint, splits = settings.max_q_len, settings.num_splits
     return Attention(
         layout=layout,
@@ -137,7 +138,7 @@ def check(buffers: Buffers, settings: Settings) -> Attention:
         softcap=number("softcap", settings.softcap, least=0),
         num_splits=None if splits is None else integer("num_splits", splits, least=1, most=MAX_SPLITS),
         batch_invariant=bool(settings.batch_invariant),
-        v_in_k=settings.v_starts_at_k and (k.strides, k.dtype) == (v.strides, v.dtype) and v.shape[3] <= k.shape[3],
+        v_in_k=settings.v_starts_at_k and stored_alike and v.shape[3] <= k.shape[3],
     )
 
 
@@ -146,8 +147,8 @@ def _check_qkv(given: dict[str, Buffer], layout: Layout) -> tuple[Buffer, Buffer
     k, v = (given.pop("k_cache"), given.pop("v_cache")) if layout == "paged" else (given.pop("k"), given.pop("v"))
     q.expect(FLOATS, *(["batch"] if layout == "dense" else []), "tokens", "heads", "head_size")
     leading = {"dense": (q.shape[0], "keys"), "varlen": ("keys",), "paged": ("pages", "page_size")}[layout]
-    k.expect([q.dtype, FP8], *leading, "kv_heads", q.shape[-1])
-    v.expect([q.dtype, FP8], *k.shape[:-1], "value_size")
+    k.expect_cache([q.dtype, FP8], *leading, "kv_heads", q.shape[-1])
+    v.expect_cache([q.dtype, FP8], *k.shape[:-1], "value_size")
     for buffer in (q, v):
         size = buffer.shape[-1]
         if size % 8 or not 8 <= size <= MAX_HEAD_SIZE:

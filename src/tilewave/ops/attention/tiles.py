@@ -1,14 +1,14 @@
 """Tile sizes of the portable kernel, for each family of chips.
 
-Hopper's were timed on an H100. The others are the largest that `tilewave audit` finds to fit in shared memory with no
-spills under every supported Triton; nothing has timed them.
+Hopper's for 16-bit heads up to 128 were timed on an H100. The others are the largest that `tilewave audit` finds to fit
+in shared memory with no spills under every supported Triton; nothing has timed them.
 """
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilewave.ops.attention.problem import Attention
-from tilewave.runtime.buffer import FP8
+from tilewave.runtime.buffer import Blocks
 from tilewave.target import Family, Target
 
 
@@ -33,8 +33,8 @@ class Tiles(NamedTuple):
     short_decode: Tile | None = None  # for a call so small that its time is mostly latency
 
 
-# Each table maps the largest head size of a class to its tile. A second tile is for calls with a mask, ALiBi or FP8,
-# which need more registers. Float32 has one tile for every size.
+# Each table maps the largest head size of a class to its tile. A second tile is for calls with a mask, ALiBi or a
+# quantized cache, which need more registers. Float32 has one tile for every size.
 Table = dict[int, tuple[Tile, ...]]
 _FLOAT32 = 0
 
@@ -43,7 +43,7 @@ _PREFILL: dict[Family, Table] = {
         64: (Tile(128, 64, 8, 3),),
         128: (Tile(128, 64, 8, 3), Tile(128, 32, 8, 3)),
         256: (Tile(64, 32, 8, 2), Tile(64, 16, 8, 2)),
-        576: (Tile(64, 32, 8, 2, chunk=64),),
+        576: (Tile(64, 32, 8, 2, chunk=64), Tile(64, 32, 8, chunk=64)),
         _FLOAT32: (Tile(64, 32, 8, chunk=32, values=128),),
     },
     "blackwell": {
@@ -126,20 +126,26 @@ _DECODE: dict[Family, Table] = {
     "rdna4": {
         64: (Tile(16, 128, 8, resident=2),),
         128: (Tile(16, 128, 8, chunk=64, resident=2),),
-        256: (Tile(16, 64, 4, chunk=64, resident=2),),
+        256: (Tile(16, 64, 4, chunk=64, resident=2), Tile(16, 32, 4, chunk=64, resident=2)),
         576: (Tile(16, 32, 8, chunk=64, resident=2),),
         _FLOAT32: _NVIDIA_DECODE[_FLOAT32],
     },
     "cdna": _CDNA_DECODE,
     "cdna1": _CDNA_DECODE,
 }
+_HOPPER_BLOCKS_DECODE = Tile(16, 64, 4, 2, resident=3)  # for head sizes over 64, up to 128
 _HOPPER_SHORT_DECODE = Tile(16, 128, 4, resident=2)
 
 
 def choose(problem: Attention, target: Target) -> Tiles:
     size = max(problem.head_size, problem.value_size)
     row = _FLOAT32 if problem.q.dtype.itemsize == 4 else min(limit for limit in _NVIDIA_DECODE if limit >= size)
-    busy = bool(problem.given.keys() & {"mask", "alibi_slopes"}) or FP8 in (problem.k.dtype, problem.v.dtype)
+    busy = bool(problem.given.keys() & {"mask", "alibi_slopes"}) or 1 in (
+        problem.k.dtype.itemsize,
+        problem.v.dtype.itemsize,
+    )
     decode, prefill = (table[target.family][row][-1 if busy else 0] for table in (_DECODE, _PREFILL))
+    if target.family == "hopper" and row == 128 and isinstance(problem.k, Blocks) and isinstance(problem.v, Blocks):
+        decode = _HOPPER_BLOCKS_DECODE
     short = target.family == "hopper" and row in (64, 128) and not busy
     return Tiles(decode, prefill, _HOPPER_SHORT_DECODE if short else None)

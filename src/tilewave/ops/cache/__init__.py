@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from tilewave.formats.qtensor import Stored, unwrapped
 from tilewave.ops.cache import eager
 from tilewave.ops.cache.problem import Write, check, check_values
 from tilewave.ops.rope.problem import table_for
@@ -17,8 +18,8 @@ _ROPE_AND_WRITE = Op("rope_and_write_kv", check, _KERNELS, eager.run, check_valu
 def write_kv(
     k: Tensor,
     v: Tensor | None,
-    k_cache: Tensor,
-    v_cache: Tensor | None,
+    k_cache: Stored,
+    v_cache: Stored | None,
     slots: Tensor,
     *,
     k_scale: float | Tensor = 1.0,
@@ -29,7 +30,7 @@ def write_kv(
 
     `slots` [T] holds page * page_size + offset, or -1 to skip a token. v and v_cache are None for a latent cache.
     """
-    _write(_WRITE, {"k": k, "k_cache": k_cache, "slots": slots}, v, v_cache, None, k_scale, v_scale, backend)
+    _write(_WRITE, {"k": k, "slots": slots}, v, k_cache, v_cache, None, k_scale, v_scale, backend)
 
 
 def rope_and_write_kv(
@@ -38,8 +39,8 @@ def rope_and_write_kv(
     v: Tensor | None,
     positions: Tensor,
     spec: Rope,
-    k_cache: Tensor,
-    v_cache: Tensor | None,
+    k_cache: Stored,
+    v_cache: Stored | None,
     slots: Tensor,
     *,
     k_scale: float | Tensor = 1.0,
@@ -47,23 +48,25 @@ def rope_and_write_kv(
     backend: str | None = None,
 ) -> Tensor:
     """Rotate q and k, store k and v as `write_kv` does, and return the rotated q. No input changes but the caches."""
-    tensors = {"q": q, "k": k, "k_cache": k_cache, "slots": slots, "positions": positions, "table": table_for(spec, q)}
-    return _write(_ROPE_AND_WRITE, tensors, v, v_cache, spec, k_scale, v_scale, backend)["out"]
+    tensors = {"q": q, "k": k, "slots": slots, "positions": positions, "table": table_for(spec, q)}
+    return _write(_ROPE_AND_WRITE, tensors, v, k_cache, v_cache, spec, k_scale, v_scale, backend)["out"]
 
 
 def _write(
     op: Op[Write],
     tensors: Tensors,
     v: Tensor | None,
-    v_cache: Tensor | None,
+    k_cache: Stored,
+    v_cache: Stored | None,
     spec: Rope | None,
     k_scale: float | Tensor,
     v_scale: float | Tensor,
     backend: str | None,
 ) -> Tensors:
+    tensors["k_cache"] = unwrapped(k_cache)
     if v is not None:
         tensors["v"] = v
     if v_cache is not None:
-        tensors["v_cache"] = v_cache
+        tensors["v_cache"] = unwrapped(v_cache)
     settings = (spec, tensor_or_number(tensors, "k_scale", k_scale), tensor_or_number(tensors, "v_scale", v_scale))
     return op(tensors, settings, backend)

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from tilewave.formats.qtensor import each_plane, quantize, values_of
+from tilewave.formats.table import CACHE_FORMATS
 from tilewave.ops.cache import rope_and_write_kv, write_kv
 from tilewave.ops.case import Random, Trial, nmse
 from tilewave.ops.rope import reference
@@ -19,6 +21,7 @@ class WriteCase:
     spec: Rope | None = None
     dtype: torch.dtype = torch.float16
     fp8: bool = False
+    format: str = ""  # of caches that are QTensors
     latent: bool = False
     tokens: int = 9
     size: int = 64
@@ -31,15 +34,17 @@ class WriteCase:
     @property
     def name(self) -> str:
         words = [self.spec.mode if self.spec else "", type_name(self.dtype), f"size={self.size}"]
-        return ",".join(filter(None, [*words, "fp8" * self.fp8, "latent" * self.latent]))
+        return ",".join(filter(None, [*words, "fp8" * self.fp8, self.format, "latent" * self.latent]))
 
     def build(self, device: torch.device) -> Trial:
         random, spec, heads, page_size, scale = Random(device), self.spec, 3, 4, 0.5 if self.fp8 else 1.0
         q, k, v = random.normal(self.tokens, 4 * heads, self.size, dtype=self.dtype).split([2 * heads, heads, heads], 1)
-        caches = [
+        caches: list[Any] = [
             random.normal(self.pages, page_size, heads, self.size, dtype=FP8 if self.fp8 else self.dtype) for _ in "kv"
         ]
-        before = [cache.clone() for cache in caches]
+        if self.format:
+            caches = [quantize(cache, self.format) for cache in caches]
+        before = [each_plane(cache, torch.clone) for cache in caches]
         slots = torch.randperm(min(self.pages, self.tokens) * page_size, generator=random.host)[: self.tokens]
         slots[::4] = -1
         positions = torch.randint(100_000, (self.tokens,), generator=random.host)
@@ -48,9 +53,11 @@ class WriteCase:
             errors = [nmse(rotated, reference.rotate(q.cpu(), positions, spec))] if spec else []
             keys = reference.rotate(k.cpu(), positions, spec) if spec else k.cpu()
             for values, cache, old in list(zip((keys, v.cpu()), caches, before, strict=True))[: 2 - self.latent]:
-                want, stored = old.cpu().double().flatten(0, 1), values.double() / scale
+                want, stored = values_of(old.to("cpu"), torch.float64).flatten(0, 1), values.double() / scale
+                if self.format:
+                    stored = quantize(stored.to(self.dtype), self.format).dequantize(torch.float64)
                 want[slots[slots >= 0]] = (stored.to(FP8).double() if self.fp8 else stored)[slots >= 0]
-                errors.append(nmse(cache.flatten(0, 1), want))
+                errors.append(nmse(values_of(cache.to("cpu"), torch.float64).flatten(0, 1), want))
             return max(errors)
 
         given_v, places = (
@@ -70,3 +77,7 @@ def conformance() -> Iterator[WriteCase]:
         yield from (replace(case, dtype=dtype) for dtype in LIMITS)
         yield replace(case, fp8=True)
         yield replace(case, latent=True, size=576)
+    for format in CACHE_FORMATS:
+        yield WriteCase(format=format, size=96)
+    yield WriteCase(Rope(96), torch.bfloat16, format="q8_0", size=96)
+    yield WriteCase(Rope(48, mode="normal"), torch.bfloat16, format="q5_1", latent=True, size=576)

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from tilewave.formats.qtensor import Stored, planes_of, quantize
 from tilewave.ops.cache.problem import Store, Write
 from tilewave.ops.rope.eager import angles, rotate
-from tilewave.runtime.buffer import FP8
+from tilewave.runtime.buffer import FP8, Blocks
 from tilewave.runtime.dispatch import Tensors
 
 
@@ -14,7 +15,7 @@ def run(problem: Write, tensors: Tensors) -> None:
     if problem.rotation:
         cos_sin = angles(problem.rotation, tensors)
         rotate(tensors["q"], tensors["out"], problem.rotation, cos_sin)
-        k = torch.empty_like(k, dtype=torch.float32)
+        k = torch.empty_like(k, dtype=k.dtype if isinstance(problem.k.cache, Blocks) else torch.float32)
         rotate(tensors["k"], k, problem.rotation, cos_sin)
     if not len(slots) or not problem.slot_count:
         return
@@ -28,15 +29,19 @@ def run(problem: Write, tensors: Tensors) -> None:
     place = slots // problem.page_size, slots % problem.page_size
     for store, source in ((problem.k, k), (problem.v, tensors.get("v"))):
         if store is not None and source is not None:
-            cache, values = tensors[store.cache.name], _stored(store, source, tensors)
-            if cache.dtype == FP8:  # which few of PyTorch's ops take
-                cache, values = cache.view(torch.uint8), values.view(torch.uint8)
-            cache[place] = values if token is None else torch.where(kept.any(), values[token], cache[0, 0])
+            planes = planes_of(tensors[store.cache.name])
+            for name, values in planes_of(_stored(store, source, tensors)).items():
+                cache = planes[name]
+                if cache.dtype == FP8:  # which few of PyTorch's ops take
+                    cache, values = cache.view(torch.uint8), values.view(torch.uint8)
+                cache[place] = values if token is None else torch.where(kept.any(), values[token], cache[0, 0])
 
 
-def _stored(store: Store, source: Tensor, tensors: Tensors) -> Tensor:
+def _stored(store: Store, source: Tensor, tensors: Tensors) -> Stored:
     if store.scale_tensor:
         source = source.float() / tensors[store.scale_tensor.name].float().reshape(())
     elif store.scale != 1:
         source = source.float() / source.new_full((), store.scale, dtype=torch.float32)
+    if isinstance(store.cache, Blocks):
+        return quantize(source, store.cache.format.name)
     return (source.clamp(-448, 448) if store.cache.dtype == FP8 else source).to(store.cache.dtype)

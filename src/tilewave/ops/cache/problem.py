@@ -57,7 +57,7 @@ def check(buffers: Buffers, settings: tuple[Rope | None, Any, Any]) -> Write:
 
 def _check_store(buffers: Buffers, name: str, scale: Any, *pages: int | str) -> Store:
     source, scale_tensor = buffers[name], buffers.get(f"{name}_scale")
-    cache = buffers[f"{name}_cache"].expect([*FLOATS, FP8], *pages, *source.shape[1:]).writable()
+    cache = buffers[f"{name}_cache"].expect_cache([*FLOATS, FP8], *pages, *source.shape[1:]).writable()
     if not 0 < source.shape[2] <= MAX_CHANNELS:
         raise InvalidValueError(f"{name} has head size {source.shape[2]}; it must be from 1 to {MAX_CHANNELS}")
     if number(f"{name}_scale", scale) == 0:

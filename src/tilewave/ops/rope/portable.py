@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from tilewave.ops.rope.problem import Rotate, Rotation
+from tilewave.runtime.blocks import stored
 from tilewave.runtime.buffer import Buffer
 from tilewave.runtime.device import (
     Rows,
@@ -42,7 +43,7 @@ class Move(NamedTuple):
     """Heads to read from `source`, rotate or not, and write to `destination`."""
 
     source: Rows
-    destination: Rows
+    destination: Rows  # or Planes, which `move_heads` does not take
     heads: tl.tensor
     size: tl.constexpr
     rotated: tl.constexpr  # the leading channels that turn
@@ -59,7 +60,7 @@ def move(source: Buffer, destination: Buffer, rotation: Rotation | None) -> Move
     heads, size = source.shape[-2:]
     rotated = 2 * rotation.pairs if rotation else 0
     rest_block = power_of_two(size - rotated) if size > rotated else 0
-    return Move(rows(source), rows(destination), heads, *map(tl.constexpr, (size, rotated, rest_block)))
+    return Move(rows(source), stored(destination), heads, *map(tl.constexpr, (size, rotated, rest_block)))
 
 
 def head_grid(tokens: int, heads: int, size: int, target: Target) -> tuple[tuple[int, int], int]:
@@ -80,9 +81,8 @@ def plan(problem: Rotate, target: Target) -> Plan:
 
 
 @triton.jit
-def cos_sin(turning: Turning, token: tl.tuple) -> tl.tuple:
-    """One token's cosines and sines, times the gain, as [1, pairs]."""
-    pair = tl.arange(0, turning.pair_block)[None, :]
+def cos_sin(turning: Turning, token: tl.tuple, pair: tl.tensor) -> tl.tuple:
+    """One token's cosines and sines, times the gain, for the pairs in `pair`."""
     axis = 0
     if turning.sectioned:
         axis = tl.load(turning.table + turning.pairs + pair, pair < turning.pairs, 0).to(tl.int32) % turning.axes
@@ -157,4 +157,4 @@ def move_heads(
 def rope(x: Move, turning: Turning, tokens: tl.tuple, STEP: tl.constexpr, OVERLAP: tl.constexpr) -> None:
     follow_previous_kernel(OVERLAP)
     token = unravel(tl.program_id(0), tokens)
-    move_heads(x, token, token, turning, cos_sin(turning, token), None, STEP)
+    move_heads(x, token, token, turning, cos_sin(turning, token, tl.arange(0, turning.pair_block)[None, :]), None, STEP)

@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from tilewave.ops.attention import plain
 from tilewave.ops.attention.cases import AttentionCase
 from tilewave.ops.cache.cases import WriteCase
 from tilewave.ops.case import Case
+from tilewave.ops.linear.cases import LinearCase
 from tilewave.ops.merge.cases import MergeCase
 from tilewave.ops.rope import Rope
 from tilewave.ops.rope.cases import RopeCase
@@ -29,6 +30,7 @@ def results() -> Iterator[tuple[str, Any]]:
     cases: dict[str, Case] = {f"attention {name}": case for name, case in timed.items()}
     cases["paged_attention"] = replace(prefill, layout="paged", lengths=((1, 900), (200, 300)))
     others: list[Case] = [RopeCase((5, 8, 64), Rope(64), dtype), WriteCase(), WriteCase(Rope(64)), MergeCase((5, 20))]
+    others.append(LinearCase("q4_K", 16))
     cases |= {case.op: case for case in others}
     listed = [Listed(name, case.op, case) for name, case in cases.items()]
 
@@ -45,8 +47,11 @@ def results() -> Iterator[tuple[str, Any]]:
         if f"attention {name}" in passed:
             yield "step", f"timing {name}"
             trial = case.build(device)
-            ours, plain = (microseconds(call, device) for call in (trial.run, partial(_plain, *trial.args)))
-            yield "timings", {"name": name, "case": case.name, "us": ours, "plain_us": plain}
+            queries, keys = case.lengths[0]
+            q, k, v = trial.args
+            unfused = partial(plain.attend, q, k, v, torch.arange(keys - queries, keys, device=device))
+            ours, theirs = microseconds(trial.run, device), microseconds(unfused, device)
+            yield "timings", {"name": name, "case": case.name, "us": ours, "plain_us": theirs}
 
 
 def _kernels(case: Case, device: torch.device) -> list[dict[str, Any]]:
@@ -66,11 +71,3 @@ def _kernels(case: Case, device: torch.device) -> list[dict[str, Any]]:
             report.launches, compiler.load(report.launches, report.target, device.index), strict=True
         )
     ]
-
-
-def _plain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Causal attention as two matrix products with the whole score matrix between them."""
-    (_, queries, _, size), (_, keys, kv_heads, _) = q.shape, k.shape
-    scores = torch.einsum("bqhgd,bkhd->bhgqk", q.unflatten(2, (kv_heads, -1)) * size**-0.5, k)
-    later = torch.ones(queries, keys, dtype=torch.bool, device=q.device).triu(keys - queries + 1)
-    return torch.einsum("bhgqk,bkhd->bqhgd", scores.masked_fill_(later, -torch.inf).softmax(-1), v).flatten(2, 3)

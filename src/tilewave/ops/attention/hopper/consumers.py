@@ -30,6 +30,7 @@ from tilewave.ops.attention.softmax import Scoring
 from tilewave.runtime.device import NEG_INF, Rows, elements
 from tilewave.runtime.gluon import async_load, barrier, view
 
+_SLACK = gl.constexpr(6.0)  # a row keeps its maximum until a logit passes it by this, so most steps need no rescale
 _LANES = gl.constexpr(
     gl.DistributedLinearLayout([[8, 0]], [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, 4])
 )
@@ -147,6 +148,7 @@ def _weigh(
     # A warp has a scheduler almost to itself, so one long chain of maxima would leave it waiting: take four short ones.
     quarters = gl.max(scores.reshape(CONSUMER_ROWS, scores.shape[1] // 32, 32), 1)
     step_max = gl.convert_layout(gl.max(quarters, 1), row_max.type.layout, assert_trivial=True)
+    step_max = gl.where(step_max * factor > row_max + _SLACK, step_max, NEG_INF)
     weights, rescale, row_max = softmax.weigh(scores, factor, row_max, step_max)
     by_lane = gl.convert_layout(rescale, gl.SliceLayout(1, lane_sums.type.layout), assert_trivial=True)
     return weights, rescale, (row_max, lane_sums * by_lane[:, None] + _lane_sums(weights))
@@ -155,6 +157,29 @@ def _weigh(
 @gluon.jit
 def _per_row(values: gl.tensor, summed: gl.tensor) -> gl.tensor:
     return gl.convert_layout(values, gl.SliceLayout(1, summed.type.layout), assert_trivial=True)
+
+
+@gluon.constexpr_function
+def _multiply_unless_ones(count: int) -> tuple[str, str]:
+    """Assembly and constraints for a thread's `count` sums. They lie in two rows, which take turns every two."""
+    upper, lower = f"${2 * count}", f"${2 * count + 2}"
+    products = "".join(f"mul.f32 ${n}, ${n}, {lower if n & 2 else upper};" for n in range(count))
+    code = f"""{{ .reg .pred moved;
+        setp.neu.f32 moved, {upper}, 1.0; setp.neu.or.f32 moved, {lower}, 1.0, moved;
+        vote.sync.any.pred moved, moved, 0xffffffff; @!moved bra.uni done; {products} done: }}"""
+    return code, ",".join(["=f"] * count + [str(n) for n in range(count)] + ["f"] * count)
+
+
+@gluon.jit
+def _rescaled(summed: gl.tensor, rescale: gl.tensor) -> gl.tensor:
+    """The sums times their rows' factors. A warp skips this if all are 1, which only assembly can say."""
+    factors = _per_row(rescale, summed)[:, None]
+    count: gl.constexpr = summed.shape[1] // 2
+    if count <= 32:  # too few to be worth a branch
+        return summed * factors
+    else:
+        code: gl.constexpr = _multiply_unless_ones(count)
+        return gl.inline_asm_elementwise(code[0], code[1], [summed, factors], gl.float32, True, count)
 
 
 @gluon.jit
@@ -224,7 +249,7 @@ def consume(
         for done in tl.range(1, job.end_step - job.first_step, disable_licm=True):
             if shape.overlap:
                 products = _start_products(memory, use + 1, shape, INDEX)
-            pending = _start_sum(weights, summed, memory, use, shape, INDEX)
+            pending = _start_sum(weights, _rescaled(summed, rescale), memory, use, shape, INDEX)
             if not shape.overlap:
                 summed = _finish_sum(pending, weights, memory, use)
                 products = _start_products(memory, use + 1, shape, INDEX)
@@ -237,10 +262,9 @@ def consume(
             use += 1
             if shape.share_rows:
                 _hand_over(weights, rescale, _totals(state), memory, use)
-            summed *= _per_row(rescale, summed)[:, None]
 
         # The next job's queries arrive during this one's last product and its stores.
-        pending = _start_sum(weights, summed, memory, use, shape, INDEX)
+        pending = _start_sum(weights, _rescaled(summed, rescale), memory, use, shape, INDEX)
         _fetch_queries(q, memory, batch, read(memory.mailbox, jobs + 1), shape, INDEX)
         summed = _finish_sum(pending, weights, memory, use)
         # Reading the job again spares the registers that would hold it through the loop.
@@ -263,7 +287,7 @@ def sum_other_half(results: Results, batch: Batch, memory: Memory, shape: Shape)
         for _ in tl.range(job.end_step - job.first_step, disable_licm=True):
             wait_until_full(memory.weights, use)
             weights, per_row = memory.weights.parts[0].index(0), memory.weights.parts[1]
-            summed *= per_row.index(0).load(by_row)[:, None]
+            summed = _rescaled(summed, per_row.index(0).load(by_row))
             state = (per_row.index(1).load(by_row), per_row.index(2).load(by_row))
             summed = _finish_sum(_start_sum(weights, summed, memory, use, shape, 1), weights, memory, use)
             release(memory.weights, use)

@@ -1,0 +1,1 @@
+"""ggml's block formats, and the tensors that hold them."""

@@ -1,0 +1,86 @@
+import csv
+import json
+import statistics
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from support import DEVICE, tilewave
+
+import tilewave as tw
+from tilewave.models.engine import Engine
+from tilewave.models.synthetic import RandomModel
+from tilewave.models.weights import Assembly
+from tilewave.ops.case import nmse
+
+LLAMA_BENCH = json.loads((Path(__file__).with_name("results") / "cpu.json").read_text())[0]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    sizes = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "sliding_window": 9}
+    config = transformers.MistralConfig(**sizes, num_attention_heads=2, num_key_value_heads=1, initializer_range=0.2)
+    path = tmp_path_factory.mktemp("model")
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(path)
+    return path
+
+
+def test_a_sweep_has_llama_benchs_fields(folder):
+    flags = ("-p", "8-16*2", "-n", "2", "-d", "0,20", "-fa", "0", "-fa", "1", "-ctk", "q8_0", "-r", "3", "-o", "json")
+    rows = json.loads(tilewave("bench", "-m", folder, *flags).stdout)
+    sizes = ((8, 0), (16, 0), (0, 2))
+    assert [(row["flash_attn"], row["n_depth"], row["n_prompt"], row["n_gen"]) for row in rows] == [
+        (flash, depth, *size) for flash in (False, True) for depth in (0, 20) for size in sizes
+    ]
+    for row in rows:
+        assert {name: type(row[name]) for name in LLAMA_BENCH} == {name: type(v) for name, v in LLAMA_BENCH.items()}
+        rates = [1e9 * (row["n_prompt"] + row["n_gen"]) / sample for sample in row["samples_ns"]]
+        assert (row["avg_ts"], row["stddev_ts"]) == pytest.approx((statistics.mean(rates), statistics.stdev(rates)))
+        assert (len(rates), row["type_k"], row["tilewave_backend"] == "plain") == (3, "q8_0", not row["flash_attn"])
+
+
+def test_markdown_and_csv(folder):
+    flags = ("bench", "-m", folder, "-p", "0", "-n", "2", "-pg", "4,2", "-d", "5", "-r", "1")
+    lines = tilewave(*flags).stdout.splitlines()
+    assert [line.split("|")[-3].strip() for line in lines[2:4]] == ["tg2 @ d5", "pp4+tg2 @ d5"]
+    assert lines[5] == f"build: tilewave-{tw.__version__} (0)"
+    rows = list(csv.DictReader(tilewave(*flags, "-o", "csv").stdout.splitlines()))
+    assert list(rows[0])[: len(LLAMA_BENCH) - 2] == list(LLAMA_BENCH)[:-2]
+    assert (rows[1]["n_prompt"], rows[1]["flash_attn"]) == ("4", "1")
+
+
+def test_plain_attention_gives_the_same_logits(folder):
+    model, results = tw.load(folder, dtype="float32"), []
+    for fused in (True, False):
+        engine = Engine(model._decoder, replace(model._caching, fused=fused), [40], 16)
+        results.append(torch.cat([engine.last_logits([list(range(30))]), engine.decode([7])]))
+    assert nmse(*results) < 1e-10
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "gib"),
+    [
+        ("llama-2-7b:Q4_K_M", 6738415616, 3.80),
+        ("llama-3-8b:q4_k_m", 8030261248, 4.58),
+        ("qwen2-0.5b:Q8_0", 494032768, 0.49),
+    ],
+)
+def test_random_models_have_the_published_sizes(name, parameters, gib):
+    assembly = Assembly(RandomModel(f"random:{name}"))
+    assert (assembly.parameters, round(assembly.stored_bytes / 2**30, 2)) == (parameters, gib)
+
+
+def test_random_weights_are_labelled_and_stay_finite(monkeypatch):
+    monkeypatch.setattr("tilewave.models.synthetic._MODELS", {"tiny": ("qwen2", 64, 256, 288, 8, 4, 2, False)})
+    assert "random weights" in RandomModel("random:tiny").description
+    assert tw.load("random:tiny", dtype="float16", device=DEVICE).logits([1, 2, 3]).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "flags", [("-p", "-1"), ("-p", "0-9*2"), ("-p", "0", "-n", "0"), ("-d", "1-99999"), ("-fa", "2"), ("-ctk", "q4_K")]
+)
+def test_bad_flags(flags):
+    result = tilewave("bench", "-m", "random:qwen2-0.5b", *flags)
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
