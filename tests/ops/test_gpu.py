@@ -12,6 +12,7 @@ from tilewave.ops.attention import reference
 from tilewave.ops.attention.cases import AttentionCase
 from tilewave.ops.cache.cases import WriteCase
 from tilewave.ops.case import nmse
+from tilewave.ops.linear.cases import LinearCase
 from tilewave.ops.merge.cases import MergeCase
 from tilewave.ops.rope.cases import RopeCase
 
@@ -26,6 +27,9 @@ EVERY_OP = [
     WriteCase(),
     WriteCase(tw.Rope(64)),
     MergeCase((5, 20)),
+    replace(MIXED, formats=("q8_0", "q8_0"), size=128),
+    WriteCase(format="q5_1", size=96),
+    *(LinearCase("q4_K", rows) for rows in (1, 37, 70)),
 ]
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from tilewave import __version__
-from tilewave.cli import audit, bench, bench_ops, check, doctor, run
+from tilewave.cli import audit, bench, bench_ops, check, compare, doctor, run, sweep
 from tilewave.cli.output import note
 from tilewave.errors import TilewaveError
 
@@ -22,6 +22,8 @@ app = typer.Typer(
 app.command("run")(run.command)
 app.command("bench")(bench.command)
 app.command("bench-ops")(bench_ops.command)
+app.command("compare")(compare.command)
+app.command("sweep")(sweep.command)
 app.command("check")(check.command)
 app.command("audit")(audit.command)
 app.command("doctor")(doctor.command)

@@ -14,6 +14,7 @@ from typer import Option
 from tilewave.cli.output import note, plain, table
 from tilewave.errors import InvalidValueError
 from tilewave.tools.results.names import COLUMNS, FIELDS, test_name
+from tilewave.tools.results.rows import sizes_in_words
 
 MAX_TESTS, MAX_NUMBER = 4096, 2**24
 
@@ -131,11 +132,9 @@ def _markdown(rows: list[Row]) -> str:
     shown = {column: f for column, f in COLUMNS.items() if f in usual and any(row[f] != usual[f] for row in rows)}
 
     def cells(row: Row) -> list[object]:
-        size, count = row["model_size"] / 2**20, row["model_n_params"] / 1e6
         return [
             row["model_type"],
-            f"{size:.2f} MiB" if size < 1024 else f"{size / 1024:.2f} GiB",
-            f"{count:.2f} M" if count < 1000 else f"{count / 1000:.2f} B",
+            *sizes_in_words(row["model_size"], row["model_n_params"]),
             row["backends"],
             *(int(row[field]) if isinstance(row[field], bool) else row[field] for field in shown.values()),
             test_name(row),

@@ -17,6 +17,7 @@ from tilewave.models.memory import allocating
 from tilewave.models.synthetic import RandomModel
 from tilewave.runtime.buffer import type_name
 from tilewave.tools import machine
+from tilewave.tools.results.names import FORMAT_VERSION
 
 
 @dataclass(frozen=True)
@@ -118,8 +119,6 @@ class Bench:
         if self._device.type != "cpu":
             torch.accelerator.synchronize(self._device)
 
-
-FORMAT_VERSION = 1
 
 # llama-bench's other fields, with the values that describe what tilewave does.
 _NOT_APPLICABLE = {

@@ -57,7 +57,7 @@ def write(path: Path, text: str) -> None:
     try:
         if path.exists() and not path.is_file():
             raise InvalidValueError(f"{path} cannot be written: it is not a regular file")
-        with draft.open("w", encoding="utf-8") as file:
+        with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())

@@ -1,6 +1,7 @@
-"""What Linux knows of the GPUs, whatever PyTorch makes of them. `root` is "/", or a copy of such a tree."""
+"""What Linux knows of the hardware, whatever PyTorch makes of them. `root` is "/", or a copy of such a tree."""
 
 import os
+import platform
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +32,11 @@ def text(path: Path) -> str:
 def number(label: str, within: str) -> int:
     found = re.search(rf"^(?:#define )?{label}[ :=\t]*(\d{{1,20}})", within, re.MULTILINE)
     return int(found[1]) if found else 0
+
+
+def processor() -> str:
+    found = re.search(r"model name\s*: (.*)", text(Path("/proc/cpuinfo")))
+    return found[1] if found else platform.processor() or platform.machine()
 
 
 def gfx_name(major: int, minor: int, stepping: int) -> str:

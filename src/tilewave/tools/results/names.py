@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+FORMAT_VERSION = 1  # of the fields that `tilewave bench` adds to these
+
 # In the order of its csv and json.
 FIELDS = (
     *("build_commit", "build_number", "cpu_info", "gpu_info", "backends", "model_filename", "model_type"),

@@ -1,0 +1,1 @@
+"""Runs a matrix of benchmarks, and keeps each result in a folder."""
