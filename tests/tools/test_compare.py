@@ -55,6 +55,8 @@ def test_timing_lines():
 def test_the_four_formats_line_up():
     comparison = compared(*CPU)
     assert (len(comparison.rows), comparison.unmatched()) == (8, [])
+    assert [run.label for run in comparison.runs] == [path.name for path in CPU]
+    assert comparison.shared() == "llama 256M Q8_0, BLAS, build 3c585b3 (1)"
     row = comparison.rows[-1]
     assert (row.name, [round(cell.mean, 2) for cell in row.cells]) == ("fa=1 tg4 @ d32", [52.53, 69.34, 70.2, 69.08])
 
@@ -62,8 +64,8 @@ def test_the_four_formats_line_up():
 def spreadsheet(text):
     out = io.StringIO()
     rows = ([re.sub(r"^(\d+)\.(\d+)$", r"\1,\2", cell) for cell in row] for row in csv.reader(io.StringIO(text)))
-    csv.writer(out, delimiter=";").writerows([["My results"], [], *rows, [""] * 41])
-    return out.getvalue()
+    csv.writer(out, delimiter=";").writerows([["My results"], [], *rows, [""] * 41, ["Total", *[""] * 32, *[9] * 8]])
+    return out.getvalue().replace("avg_ts", "AVG_TS")
 
 
 def each_line(change):
@@ -93,7 +95,7 @@ def test_files_as_people_save_them(path, form, tmp_path):
 def test_a_spreadsheets_csv(tmp_path):
     comparison = compared(CPU[1], saved(tmp_path, spreadsheet(CPU[1].read_text())))
     assert list(ratios(comparison, 1).values()) == [1.0] * 8
-    assert comparison.runs[1].label == str(tmp_path / "results")
+    assert comparison.runs[1].label.endswith("/results")
 
 
 @pytest.mark.parametrize("path", CPU, ids=lambda path: path.name)

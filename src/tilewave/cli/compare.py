@@ -65,6 +65,8 @@ def _failures(comparison: Comparison, limit: float) -> Iterator[str]:
 
 def _print(comparison: Comparison, failures: list[str]) -> None:
     runs, rows = range(len(comparison.runs)), comparison.rows
+    if shared := comparison.shared():
+        print(plain(shared).replace("\n", " "))
     for number, run in enumerate(comparison.runs, 1):
         print(plain(f"Run {number}: {run.label}").replace("\n", " "))
     columns = [name for name in ("model", "settings", "test") if any(getattr(row, name) for row in rows)]

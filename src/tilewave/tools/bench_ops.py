@@ -38,11 +38,11 @@ class Result:
 def ceilings(device: torch.device) -> Ceilings:
     side, dtype, size = (8192, torch.bfloat16, 2**30) if device.type == "cuda" else (1024, torch.float32, 2**27)
     matrix, data = torch.randn(side, side, dtype=dtype, device=device), torch.randn(size // 4, device=device)
-    copy = torch.empty_like(data)
+    copy = torch.empty_like(data)  # filled by a kernel: a captured `copy_` is slower than the memory
     return Ceilings(
         tflops=2 * side**3 / microseconds(lambda: matrix @ matrix.T, device) / 1e6,
         read_tbps=size / microseconds(data.sum, device) / 1e6,
-        copy_tbps=2 * size / microseconds(lambda: copy.copy_(data), device) / 1e6,
+        copy_tbps=2 * size / microseconds(lambda: torch.neg(data, out=copy), device) / 1e6,
     )
 
 

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import PurePath
 from typing import Literal
 
 from tilewave.errors import InvalidValueError
@@ -78,6 +80,12 @@ class Comparison:
                     )
         return found
 
+    def shared(self) -> str:
+        """The model, hardware and build, as far as all runs that name them agree."""
+        names = ("model", "GPU", "device", "backend", "build")
+        values = {name: {run.facts[name] for run in self.runs if name in run.facts} for name in names}
+        return ", ".join(_words(name, *own) for name, own in values.items() if len(own) == 1)
+
     def unmatched(self) -> list[tuple[Row, list[int]]]:
         """Rows that some runs lack, with the numbers of the runs that have them."""
         return [(row, [n for n, cell in enumerate(row.cells, 1) if cell]) for row in self.rows if not all(row.cells)]
@@ -132,6 +140,8 @@ def _swept(run: Run, models: dict[int, str]) -> Iterable[str]:
 def _label(runs: Sequence[Run], swept: list[str], extra: list[dict[str, str]]) -> None:
     """Each run is labelled by what differs between runs. File names serve where nothing else tells them apart."""
     described = []
+    folders = (PurePath(run.facts["file"]).parent.parts for run in runs if "file" in run.facts)
+    common = len(list(takewhile(lambda names: len(set(names)) == 1, zip(*folders, strict=False))))
     for run, more in zip(runs, extra, strict=True):
         values: dict[str, dict[str, None]] = {}
         for one in run.measurements:
@@ -139,6 +149,8 @@ def _label(runs: Sequence[Run], swept: list[str], extra: list[dict[str, str]]) -
                 values.setdefault(name, {})[value] = None
         joined = {name: "/".join(list(own)[:4]) for name, own in values.items() if name not in swept}
         run.facts = {name: value for name, value in (run.facts | more | joined).items() if value or name[0] == "$"}
+        if "file" in run.facts:  # a published page need not show where its files lay
+            run.facts["file"] = str(PurePath(*PurePath(run.facts["file"]).parts[common:]))
         described.append(run.facts)
 
     def differs(name: str) -> bool:
@@ -160,6 +172,6 @@ def _label(runs: Sequence[Run], swept: list[str], extra: list[dict[str, str]]) -
 
 
 def _words(name: str, value: str) -> str:
-    if name in ("file", "title", "program", "flags", "variant", "sweep", "model", "backend", "implementation"):
+    if name in ("file", "title", "program", "flags", "variant", "sweep", "model", "backend", "GPU", "device"):
         return value
     return f"build {value}" if name == "build" else f"{name.removeprefix('$')}={value}"

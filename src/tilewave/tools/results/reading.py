@@ -33,7 +33,10 @@ _JSON_START = re.compile(r"[\s,\[]*\{")
 
 def read(path: Path, notes: list[str]) -> list[Run]:
     """What cannot be used, though the rest can, is added to `notes`."""
+    earlier = len(notes)
     runs = parse(files.read(path, MAX_CHARACTERS), str(path), notes)
+    if not runs and notes[earlier:]:
+        raise InvalidValueError(f"no results are left in {notes[earlier]}")
     if not runs:
         raise InvalidValueError(
             f"{path} holds no results; it needs the output of tilewave bench, bench-ops or llama-bench, or "
@@ -109,7 +112,7 @@ class _Reader:
             self._begin()["title"] = line.lstrip("# ")[:MAX_TEXT]
 
     def _read_row(self, line: str) -> bool:
-        for delimiter in "|,;\t" if "t/s" in line or "avg_ts" in line or "TFLOP/s" in line else "":
+        for delimiter in "|,;\t" if re.search("t/s|avg_ts|TFLOP/s", line, re.IGNORECASE) else "":
             header = [cell.lower() for cell in _cells(line, delimiter)]
             if {"test", "t/s"} <= set(header) or {"avg_ts", "n_gen"} <= set(header) or "of ceiling" in header:
                 self._begin()
@@ -129,7 +132,9 @@ class _Reader:
                 self.notes.append(f"line {self.at} is cut off or has the wrong number of cells, and was left out")
                 return True
             return False
-        if "of ceiling" in row:
+        if row.get("model_filename") == row.get("model_type") == "":  # such as a spreadsheet's totals
+            self.notes.append(f"line {self.at} names no model, and was left out")
+        elif "of ceiling" in row:
             result = {**row, "us": row.get("µs"), "failure": row.get("not timed")}
             for measurement in rows.from_operations({"results": [result]}, self.notes):
                 self._add(measurement)

@@ -1,6 +1,5 @@
 """A folder of results: one JSON file for each job that has ended."""
 
-import fcntl
 import json
 import os
 import statistics
@@ -25,6 +24,8 @@ _FIELDS |= {"output": str, "command": list, "environment": dict}
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Two sweeps in one folder would do the same work, and slow each other."""
+    import fcntl  # which Windows lacks, and reading results does not need
+
     try:
         folder.mkdir(parents=True, exist_ok=True)
         handle = os.open(folder, os.O_RDONLY)
