@@ -1,7 +1,7 @@
 """Attention, RoPE and quantized kernels for LLM inference.
 
-The names in `__all__` are the public interface; the modules behind them are private. Each name is imported on first
-use, so that commands with no need for PyTorch neither wait for it nor depend on it.
+The public interface is the names in `__all__` and the module `tilewave.flash_attn`. Every other module is private.
+Each name is imported on first use, so that commands with no need for PyTorch do not depend on it.
 """
 
 from importlib import import_module as _import_module
