@@ -10,7 +10,7 @@ import pytest
 from support import python, tilewave
 
 from tilewave.tools import files
-from tilewave.tools.audit.logs import Log
+from tilewave.tools.audit.logs import MAX_OPEN, Log
 from tilewave.tools.audit.names import identify
 
 LOGS = Path(__file__).with_name("logs")
@@ -163,7 +163,8 @@ def test_memory_does_not_grow_with_the_log(tmp_path):
         tracemalloc.stop()
         return size
 
-    assert peak(400) < 1.2 * peak(150)
+    # Each copy leaves a kernel unfinished, and both counts are past the most that are kept open.
+    assert peak(4 * MAX_OPEN) < 1.2 * peak(2 * MAX_OPEN)
 
 
 @pytest.mark.parametrize("target", TARGETS)
