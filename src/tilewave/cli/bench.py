@@ -13,7 +13,7 @@ from typer import Option
 
 from tilewave.cli.output import note, plain, table
 from tilewave.errors import InvalidValueError
-from tilewave.tools.results.names import COLUMNS, FIELDS, test_name
+from tilewave.tools.results.names import COLUMNS, DEFAULTS, FIELDS, test_name
 from tilewave.tools.results.rows import sizes_in_words
 
 MAX_TESTS, MAX_NUMBER = 4096, 2**24
@@ -127,8 +127,7 @@ def _print_markdown(rows: Iterable[Row]) -> None:
 def _markdown(rows: list[Row]) -> str:
     """As llama-bench: a setting gets a column if it varies, or is not llama-bench's default."""
     first, on_cpu = rows[0], not rows[0]["n_gpu_layers"]
-    usual = {"n_batch": 2048, "n_ubatch": 512, "type_k": "f16", "type_v": "f16", "flash_attn": False, "use_mmap": True}
-    usual |= {"n_gpu_layers": 0, "n_threads": None if on_cpu else first["n_threads"]}
+    usual = DEFAULTS | {"n_gpu_layers": 0, "n_threads": None if on_cpu else first["n_threads"]}
     shown = {column: f for column, f in COLUMNS.items() if f in usual and any(row[f] != usual[f] for row in rows)}
 
     def cells(row: Row) -> list[object]:

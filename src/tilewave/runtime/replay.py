@@ -9,10 +9,9 @@ import torch
 from tilewave.formats.qtensor import planes_of
 from tilewave.runtime import compiler
 from tilewave.runtime.buffer import Buffer
+from tilewave.runtime.dispatch import Tensors
 from tilewave.runtime.launch import Plan, ceil_div, map_arguments
 from tilewave.target import Target
-
-Tensors = dict[str, Any]
 
 _SCRATCH_ALIGNMENT = 256
 

@@ -17,6 +17,7 @@ from tilewave.models.memory import allocating
 from tilewave.models.synthetic import RandomModel
 from tilewave.runtime.buffer import type_name
 from tilewave.tools import machine
+from tilewave.tools.doctor.system import processor
 from tilewave.tools.results.names import FORMAT_VERSION
 
 
@@ -49,7 +50,7 @@ class Bench:
         self._fields = {
             "build_commit": f"tilewave-{__version__}",
             "build_number": 0,
-            "cpu_info": machine.describe(torch.device("cpu"))["device"],
+            "cpu_info": processor(),
             "gpu_info": host["device"] if is_gpu else "",
             "backends": ("ROCm" if torch.version.hip else "CUDA") if device.type == "cuda" else device.type.upper(),
             "model_filename": name,

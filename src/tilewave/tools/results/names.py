@@ -23,6 +23,9 @@ COLUMNS = {
     **{"dio": "use_direct_io", "embd": "embeddings", "nopo": "no_op_offload", "noh": "no_host"},
 }
 
+# Its table has no column for a setting that keeps this value.
+DEFAULTS = {"flash_attn": False, "use_mmap": True, "type_k": "f16", "type_v": "f16", "n_batch": 2048, "n_ubatch": 512}
+
 
 def test_name(row: Mapping[str, Any]) -> str:
     """Such as pp512, tg128 @ d4096 or pp512+tg128."""

@@ -7,7 +7,7 @@ from pathlib import PureWindowsPath
 from typing import Any
 
 from tilewave.errors import InvalidValueError
-from tilewave.tools.results.names import COLUMNS, FIELDS, FORMAT_VERSION, test_name
+from tilewave.tools.results.names import COLUMNS, DEFAULTS, FIELDS, FORMAT_VERSION, test_name
 from tilewave.tools.results.record import Measurement
 
 _FACTS = {"backends": "backend", "gpu_info": "GPU", "cpu_info": "CPU", "tilewave_backend": "attention"}
@@ -22,7 +22,6 @@ _OLD_BACKENDS = {
     "opencl": "OpenCL",
     "blas": "BLAS",
 }
-_DEFAULTS = {"fa": "0", "mmap": "1", "type_k": "f16", "type_v": "f16", "n_batch": "2048", "n_ubatch": "512"}
 _TEST = re.compile(r"(?:pp ?(\d{1,9}))?\+?(?:tg ?(\d{1,9}))?(?: ?@ ?d(\d{1,9}))?")
 _BESIDE = re.compile(r"±|\+/?-|Â±|┬▒|\ufffd+|\?")  # the sign, and what consoles make of it
 
@@ -44,6 +43,9 @@ def number(name: str, value: Any, grouped: bool = False) -> float:
 def _text(value: Any) -> str:
     text = "" if value is None else str(value).strip()
     return {"true": "1", "false": "0", "0,00": "0", "0.00": "0", "0.0": "0"}.get(text.lower(), text)
+
+
+_DEFAULTS = {_SETTINGS[field]: _text(value) for field, value in DEFAULTS.items()}
 
 
 def _size_key(size: str, parameters: str) -> str:
