@@ -1,4 +1,4 @@
-"""The Gluon kernel, which has no interpreter, on batches large enough for each program to take several jobs."""
+"""The Gluon kernels, which have no interpreter, on batches large enough for each program to take several jobs."""
 
 import pytest
 import torch
@@ -23,6 +23,11 @@ VARIANTS = [
     {"layout": "paged", "size": 256, "page_size": 256},
     {"layout": "paged", "size": 320, "value_size": 256},
     {"layout": "paged", "size": 576, "value_size": 512, "latent": True},
+    {"layout": "paged", "size": 128, "formats": ("q8_0", "q8_0"), "dtype": torch.bfloat16, "sinks": True},
+    {"layout": "paged", "size": 128, "formats": ("q4_0", "q4_1"), "page_size": 48},
+    {"layout": "paged", "size": 64, "fp8": "kv", "scales": "tensors"},
+    {"layout": "varlen", "size": 64, "formats": ("q4_1", "q8_0"), "dtype": torch.bfloat16, "softcap": 8.0},
+    {"layout": "dense", "size": 128, "formats": ("f8_e4m3", "q4_0"), "dtype": torch.bfloat16, "heads_first": True},
 ]
 
 

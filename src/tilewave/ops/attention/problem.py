@@ -78,6 +78,11 @@ class Attention:
         return self.v.shape[3]
 
     @property
+    def quantized(self) -> bool:
+        """Whether K or V is FP8 or a QTensor."""
+        return 1 in (self.k.dtype.itemsize, self.v.dtype.itemsize)
+
+    @property
     def packed_queries(self) -> bool:
         return "cu_seqlens_q" in self.given
 

@@ -140,10 +140,7 @@ _HOPPER_SHORT_DECODE = Tile(16, 128, 4, resident=2)
 def choose(problem: Attention, target: Target) -> Tiles:
     size = max(problem.head_size, problem.value_size)
     row = _FLOAT32 if problem.q.dtype.itemsize == 4 else min(limit for limit in _NVIDIA_DECODE if limit >= size)
-    busy = bool(problem.given.keys() & {"mask", "alibi_slopes"}) or 1 in (
-        problem.k.dtype.itemsize,
-        problem.v.dtype.itemsize,
-    )
+    busy = bool(problem.given.keys() & {"mask", "alibi_slopes"}) or problem.quantized
     decode, prefill = (table[target.family][row][-1 if busy else 0] for table in (_DECODE, _PREFILL))
     if target.family == "hopper" and row == 128 and isinstance(problem.k, Blocks) and isinstance(problem.v, Blocks):
         decode = _HOPPER_BLOCKS_DECODE

@@ -1,7 +1,8 @@
 """The `hopper` back end: a warp-specialised Gluon kernel on TMA and wgmma, for sm_90.
 
 It takes prefill, and decode from a latent cache. Other decode is bound by reading the cache, which the portable kernel
-already does at full speed, so that kernel runs beside it.
+already does at full speed, so that kernel runs beside it. With a quantized cache the roles turn round: `packed`
+decodes, beside the portable prefill.
 """
 
 from dataclasses import dataclass
@@ -11,7 +12,8 @@ from typing import Any
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from tilewave.ops.attention import planning, portable
+from tilewave.ops.attention import planning, portable, tiles
+from tilewave.ops.attention.hopper import packed
 from tilewave.ops.attention.hopper.kernel import flash_hopper
 from tilewave.ops.attention.hopper.pipeline import COLUMNS, CONSUMER_ROWS, Shape
 from tilewave.ops.attention.problem import Attention
@@ -37,10 +39,14 @@ class Pipeline:
 def declines(problem: Attention, target: Target) -> str:
     if target.capability != 90:
         return f"it needs sm_90, and this is {target.name}"
-    if not problem.q.dtype.itemsize == problem.k.dtype.itemsize == problem.v.dtype.itemsize == 2:
+    if problem.q.dtype.itemsize != 2:
         return "it takes float16 and bfloat16 only"
-    if given := sorted(problem.given.keys() & {"mask", "alibi_slopes", "k_scale"}):
+    if given := sorted(problem.given.keys() & {"mask", "alibi_slopes"}):
         return f"it takes no {given[0]} tensor"
+    if problem.quantized:
+        return packed.declines(problem)
+    if "k_scale" in problem.given:
+        return "it takes no k_scale tensor with a 16-bit cache"
     if min(problem.head_size, problem.value_size) < 64 or problem.value_size > 512:
         return "it takes head sizes from 64, and value sizes from 64 to 512"
     if problem.layout == "paged" and problem.k.shape[1] % 8:
@@ -78,6 +84,9 @@ def choose(problem: Attention, target: Target) -> Pipeline:
 
 
 def plan(problem: Attention, target: Target) -> Plan:
+    if problem.quantized:
+        prefill = portable.kernel("prefill", problem, target, tiles.choose(problem, target).prefill)
+        return planning.plan(problem, target, packed.kernel(problem, target), prefill)
     pipeline = choose(problem, target)
     prefill = _kernel("hopper_prefill", problem, target, pipeline)
     if _cuts(problem)[3]:
