@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from tilewave.ops.cache import rope_and_write_kv, write_kv
     from tilewave.ops.linear import linear
     from tilewave.ops.merge import merge_attention
+    from tilewave.ops.recurrent import gated_linear_attention, rwkv6, rwkv7
     from tilewave.ops.rope import Rope, rope
     from tilewave.runtime.dispatch import explain
 
@@ -29,6 +30,7 @@ __all__ = [
     "TilewaveError",
     "attention",
     "explain",
+    "gated_linear_attention",
     "linear",
     "load",
     "merge_attention",
@@ -36,6 +38,8 @@ __all__ = [
     "quantize",
     "rope",
     "rope_and_write_kv",
+    "rwkv6",
+    "rwkv7",
     "varlen_attention",
     "write_kv",
 ]
@@ -48,6 +52,7 @@ _HOMES = {
     "ops.cache": ("rope_and_write_kv", "write_kv"),
     "ops.linear": ("linear",),
     "ops.merge": ("merge_attention",),
+    "ops.recurrent": ("gated_linear_attention", "rwkv6", "rwkv7"),
     "ops.rope": ("Rope", "rope"),
     "runtime.dispatch": ("explain",),
 }

@@ -11,9 +11,10 @@ from tilewave.ops.cache import cases as cache
 from tilewave.ops.case import nmse
 from tilewave.ops.linear import cases as linear
 from tilewave.ops.merge import cases as merge
+from tilewave.ops.recurrent import cases as recurrent
 from tilewave.ops.rope import cases as rope
 
-CASES = [case for module in (attention, rope, cache, merge, linear) for case in module.conformance()]
+CASES = [case for module in (attention, rope, cache, merge, linear, recurrent) for case in module.conformance()]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.op}({case.name})")

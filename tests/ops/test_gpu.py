@@ -14,6 +14,7 @@ from tilewave.ops.cache.cases import WriteCase
 from tilewave.ops.case import nmse
 from tilewave.ops.linear.cases import LinearCase
 from tilewave.ops.merge.cases import MergeCase
+from tilewave.ops.recurrent.cases import RecurrenceCase
 from tilewave.ops.rope.cases import RopeCase
 
 pytestmark = pytest.mark.gpu
@@ -30,6 +31,7 @@ EVERY_OP = [
     replace(MIXED, formats=("q8_0", "q8_0"), size=128),
     WriteCase(format="q5_1", size=96),
     *(LinearCase("q4_K", rows) for rows in (1, 37, 70)),
+    *map(RecurrenceCase, ("gated_linear_attention", "rwkv6", "rwkv7")),
 ]
 
 
@@ -91,10 +93,10 @@ def test_memory_does_not_grow_with_queries_times_keys(backend):
     assert torch.cuda.max_memory_allocated() - before < 2**27  # the scores would take 2**33
 
 
-@pytest.mark.parametrize("size", [64, 128, 256])
-def test_results_repeat_bit_for_bit(size, backend):
+@pytest.mark.parametrize(("size", "format"), [(64, ""), (128, ""), (256, ""), (128, "q8_0")])
+def test_results_repeat_bit_for_bit(size, format, backend):
     lengths = ((1, 9000), (1500, 2777), (3, 640), (700, 700), *((1, 50 * n) for n in range(30)))
-    trial = replace(MIXED, lengths=lengths, heads=32, kv_heads=8, size=size).build(DEVICE)
+    trial = replace(MIXED, lengths=lengths, heads=32, kv_heads=8, size=size, formats=(format, format)).build(DEVICE)
     first = trial.run(backend)
     assert trial.error(first) <= trial.limit
     for _ in range(2 if backend == "torch" else 200):

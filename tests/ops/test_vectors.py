@@ -52,3 +52,16 @@ def test_attention(case, dtype, backend):
         options |= {"causal": True, "window": ((case["window"] or 0) - 1, 0)}
         options["alibi_slopes"] = slopes if case["mask"] == "alibi" else None
     assert nmse(tw.attention(q, k, v, **options, backend=backend)[0], arrays["out_f32"]) <= limit
+
+
+@pytest.mark.parametrize("case", vector_cases("recurrences"), ids=lambda case: case["id"])
+def test_recurrence(case, backend):
+    function, names, options = {
+        "gated_linear_attn": (tw.gated_linear_attention, "qkvg", {"scale": case["scale"]}),
+        "rwkv_wkv6": (tw.rwkv6, "rkvwu", {}),
+        "rwkv_wkv7": (tw.rwkv7, "rwkvab", {}),
+    }[case["op"]]
+    arrays = vector_arrays(case)
+    out, state = function(*map(arrays.get, names), arrays["state"], **options, backend=backend)
+    assert nmse(out, arrays["out"]) <= case["max_nmse"]
+    assert nmse(state, arrays["state_out"]) <= case["max_nmse"]

@@ -11,9 +11,9 @@ import torch
 from tilewave.models.memory import available
 from tilewave.ops.attention.cases import AttentionCase
 from tilewave.ops.case import Trial
-from tilewave.ops.rope.cases import RopeCase
 from tilewave.runtime.dispatch import explain
 from tilewave.tools import peers
+from tilewave.tools.suites import Timed
 from tilewave.tools.timing import microseconds
 
 
@@ -46,9 +46,7 @@ def ceilings(device: torch.device) -> Ceilings:
     )
 
 
-def measure(
-    name: str, case: AttentionCase | RopeCase, device: torch.device, backend: str | None, limits: Ceilings
-) -> Iterator[Result]:
+def measure(name: str, case: Timed, device: torch.device, backend: str | None, limits: Ceilings) -> Iterator[Result]:
     if (free := available(device)) is not None and case.bytes_moved > 0.7 * free:
         yield Result(name, "all", failure=f"its {case.bytes_moved / 2**30:.1f} GiB do not fit in memory")
         return

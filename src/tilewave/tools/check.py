@@ -13,6 +13,7 @@ from tilewave.ops.attention import cases as attention
 from tilewave.ops.cache import cases as cache
 from tilewave.ops.linear import cases as linear
 from tilewave.ops.merge import cases as merge
+from tilewave.ops.recurrent import cases as recurrent
 from tilewave.ops.rope import cases as rope
 from tilewave.runtime.dispatch import explain, kernel_target
 from tilewave.tools.ggml_cases import Listed
@@ -30,7 +31,7 @@ class Verdict:
 
 
 def built_in() -> list[Listed]:
-    cases = [case for module in (attention, rope, cache, merge, linear) for case in module.conformance()]
+    cases = [case for module in (attention, rope, cache, merge, linear, recurrent) for case in module.conformance()]
     return [Listed(f"{case.op}({case.name})", case.op, case) for case in cases]
 
 

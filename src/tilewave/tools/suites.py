@@ -9,11 +9,14 @@ import torch
 from tilewave.errors import InvalidValueError, TilewaveError
 from tilewave.ops.attention.cases import AttentionCase
 from tilewave.ops.attention.problem import MAX_HEAD_SIZE, MAX_TOKENS
+from tilewave.ops.recurrent.cases import RecurrenceCase
+from tilewave.ops.recurrent.problem import RULES
 from tilewave.ops.rope import Rope
 from tilewave.ops.rope.cases import RopeCase
 from tilewave.runtime.arguments import integer
 
-Suite = dict[str, AttentionCase | RopeCase]
+Timed = AttentionCase | RopeCase | RecurrenceCase
+Suite = dict[str, Timed]
 
 MAX_BYTES = 2**22
 MAX_SEQUENCES = 2**16
@@ -21,8 +24,12 @@ MAX_SEQUENCES = 2**16
 
 def built_in(device: torch.device) -> Suite:
     if device.type == "cuda":
-        rope = RopeCase((8192, 40, 128), Rope(128), torch.bfloat16)
-        return read(Path(__file__).with_name("suite.json")) | {"rope-8k": rope}
+        suite = read(Path(__file__).with_name("suite.json"))
+        suite["rope-8k"] = RopeCase((8192, 40, 128), Rope(128), torch.bfloat16)
+        for rule in RULES:
+            suite[f"{rule}-b64"] = RecurrenceCase(rule, (64, 1, 32, 128), torch.bfloat16)
+            suite[f"{rule}-2k"] = RecurrenceCase(rule, (1, 2048, 32, 64), torch.bfloat16)
+        return suite
     shape: dict[str, Any] = {"heads": 8, "kv_heads": 2, "dtype": torch.float32}
     return {
         "pp512": AttentionCase("dense", ((512, 512),), **shape),
@@ -30,6 +37,7 @@ def built_in(device: torch.device) -> Suite:
         "b8-1k": AttentionCase("paged", ((1, 1024),) * 8, **shape),
         "mixed": AttentionCase("paged", ((128, 1024), *((1, 512),) * 7), **shape),
         "rope-512": RopeCase((512, 40, 128), Rope(128)),
+        **{f"{rule}-b8": RecurrenceCase(rule, (8, 1, 8, 64)) for rule in RULES},
     }
 
 

@@ -11,8 +11,11 @@ from tilewave.ops.cache.cases import WriteCase
 from tilewave.ops.case import Case
 from tilewave.ops.linear.cases import LinearCase
 from tilewave.ops.merge.cases import MergeCase
+from tilewave.ops.recurrent.cases import RecurrenceCase
+from tilewave.ops.recurrent.problem import RULES
 from tilewave.ops.rope import Rope
 from tilewave.ops.rope.cases import RopeCase
+from tilewave.runtime.buffer import type_name
 
 _HUGE_PAGES = 2**18  # puts any of these caches past 2 GiB, where AMD needs 64-bit addresses and so another binary
 _HEADS = ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256), (320, 256), (512, 512), (576, 512))
@@ -37,6 +40,8 @@ def cases() -> Iterator[tuple[str, Case]]:
             yield f"{head} bfloat16 paged fp8", replace(shape, dtype=torch.bfloat16, fp8="kv", scales="tensors")
         for format in _CACHES.get(size, ()):
             yield f"{head} bfloat16 paged {format}", replace(shape, dtype=torch.bfloat16, formats=(format, format))
+        if size in (64, 128):
+            yield f"{head} float16 paged q4_1", replace(shape, formats=("q4_1", "q4_1"))
         if size in (128, 576):
             yield f"{head} float32 paged", replace(shape, dtype=torch.float32)
     for spec in (Rope(128), Rope(64, mode="normal"), Rope(128, mode="imrope", sections=(24, 20, 20))):
@@ -53,3 +58,6 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "q6_K float16 gated", LinearCase("q6_K", 1, 4096, 4096, torch.float16, "gated")
     yield "q6_K float32", LinearCase("q6_K", 32, 4096, 4096, torch.float32)
     yield "d128 float16 sinks", MergeCase((1, 1), sinks=True)
+    for rule in RULES:
+        for size, dtype in ((64, torch.float16), (128, torch.bfloat16), (128, torch.float32), (256, torch.bfloat16)):
+            yield f"d{size} {type_name(dtype)}", RecurrenceCase(rule, (64, 16, 32, size), dtype)

@@ -1,0 +1,52 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import DEVICE, assert_passes, zeros
+
+import tilewave as tw
+from tilewave.ops.case import nmse
+from tilewave.ops.recurrent.cases import RecurrenceCase
+from tilewave.ops.recurrent.problem import RULES
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_two_calls_equal_one(rule, backend):
+    trial = RecurrenceCase(rule, (2, 7, 1, 64)).build(DEVICE)
+    out, state = trial.run(backend)
+    carried = trial.kwargs["state"]
+    for tokens in (slice(0, 3), slice(3, 7)):
+        part = trial.kwargs | {name: trial.kwargs[name][:, tokens] for name in RULES[rule]}
+        part_out, part_state = trial.function(**part, state_out=carried, backend=backend)
+        assert part_state is carried
+        assert nmse(part_out, out[:, tokens]) < 1e-12
+    assert nmse(carried, state) < 1e-12
+
+
+@settings(max_examples=12)
+@given(
+    rule=st.sampled_from(list(RULES)),
+    shape=st.tuples(st.integers(0, 2), st.integers(0, 6), st.integers(0, 3), st.sampled_from([24, 1])),
+    state=st.sampled_from(["given", "absent", "in place"]),
+)
+def test_random_shapes(rule, shape, state, backend):
+    assert_passes(RecurrenceCase(rule, shape, state=state), backend)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"r": zeros(2, 3, 8)}, "r has shape"),
+        ({"r": zeros(1, 3, 2, 512)}, "head size from 1 to 256"),
+        ({"decay": zeros(1, 3, 2, 1)}, "decay has shape"),
+        ({"v": zeros(1, 3, 2, 8, dtype=torch.int32)}, "v has type int32"),
+        ({"u": zeros(8)}, "u has shape"),
+        ({"u": None}, "u is NoneType"),
+        ({"state": zeros(1, 2, 8, 8)}, "state has type float16"),
+        ({"state_out": zeros(1, 1, 8, 8, dtype=torch.float32).expand(1, 2, 8, 8)}, "state_out is an expanded view"),
+    ],
+)
+def test_bad_input_is_named(change, named):
+    good = dict.fromkeys(RULES["rwkv6"], zeros(1, 3, 2, 8)) | {"u": zeros(2, 8)}
+    with pytest.raises(tw.TilewaveError, match=named):
+        tw.rwkv6(**good | change)
