@@ -27,3 +27,6 @@ class OutOfMemoryError(TilewaveError, MemoryError):
 
 class FallbackWarning(UserWarning):
     """A call on a GPU is served by the slower `torch` back end."""
+
+
+NO_BACKWARD = "tilewave is for inference: its ops have no backward pass"

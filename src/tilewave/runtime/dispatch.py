@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 import torch
 
 from tilewave import target as targets
-from tilewave.errors import FallbackWarning, InvalidTypeError, InvalidValueError, UnsupportedError
+from tilewave.errors import NO_BACKWARD, FallbackWarning, InvalidTypeError, InvalidValueError, UnsupportedError
 from tilewave.formats.qtensor import QTensor, planes_of
 from tilewave.runtime.arguments import debugging
 from tilewave.runtime.buffer import VECTOR_BYTES, Buffer, describe
@@ -221,7 +221,7 @@ class _NoBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> None:
-        raise UnsupportedError("tilewave is for inference: its ops have no backward pass")
+        raise UnsupportedError(NO_BACKWARD)
 
 
 def _refusing_backward(run: Callable[[Tensors], None], results: Sequence[str]) -> Callable[[Tensors], None]:

@@ -2,13 +2,16 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tilewave.formats.qtensor import QTensor, Stored, planes_of, unwrapped
 from tilewave.ops.attention import eager
 from tilewave.ops.attention.problem import Layout, Settings, check, check_values
 from tilewave.runtime.arguments import tensor_or_number
 from tilewave.runtime.dispatch import Op, Tensors
+from tilewave.runtime.library import Compiled
 
 _KERNELS = {"hopper": "tilewave.ops.attention.hopper", "triton": "tilewave.ops.attention.portable"}
 _ATTENTION = Op("attention", check, _KERNELS, eager.run, check_values)
@@ -42,6 +45,8 @@ def attention(
     `mask` is boolean (True is visible) or additive, and broadcasts to [B, Hq, Sq, Sk]. `seq_lens` [B] gives each
     sequence its own Sk. With `return_lse` the result is (out, lse).
     """
+    if is_dynamo_compiling():
+        return _compiled("attention", locals())
     tensors = {"q": q, "k": unwrapped(k), "v": unwrapped(v)}
     if mask is not None:
         tensors["mask"] = mask
@@ -81,6 +86,8 @@ def varlen_attention(
 
     Sequence b owns the tokens from `cu_seqlens[b]` up to `cu_seqlens[b + 1]`.
     """
+    if is_dynamo_compiling():
+        return _compiled("varlen_attention", locals())
     tensors = {"q": q, "k": unwrapped(k), "v": unwrapped(v), "cu_seqlens_q": cu_seqlens_q}
     tensors["cu_seqlens_k"] = cu_seqlens_k
     return _attend(
@@ -119,6 +126,8 @@ def paged_attention(
     `block_table` [B, max_pages] lists each sequence's pages, and `seq_lens` [B] counts its new tokens too. Without
     `cu_seqlens_q` each sequence has one query. One call may mix prefill, decode and empty sequences.
     """
+    if is_dynamo_compiling():
+        return _compiled("paged_attention", locals())
     tensors = {"q": q, "k_cache": unwrapped(k_cache), "v_cache": unwrapped(v_cache)}
     tensors |= {"block_table": block_table, "seq_lens": seq_lens}
     if cu_seqlens_q is not None:
@@ -171,3 +180,16 @@ def _same_start(k: Any, v: Any) -> bool:
         return k.data_ptr() == v.data_ptr() and (not k.is_meta or k.untyped_storage() is v.untyped_storage())
     except (AttributeError, RuntimeError):  # no dense tensors, as the op's checks will say
         return False
+
+
+def _allocate(q: Tensor, return_lse: bool, **others: Any) -> Any:
+    out = q.new_empty(*q.shape[:-1], others["v" if "v" in others else "v_cache"].shape[-1])
+    return (out, q.new_empty(q.shape[:-1], dtype=torch.float32)) if return_lse else out
+
+
+_COMPILED = {f.__name__: Compiled(f, ("out", "lse"), _allocate) for f in (attention, varlen_attention, paged_attention)}
+
+
+def _compiled(name: str, arguments: dict[str, Any]) -> Any:
+    out, lse = _COMPILED[name](arguments)
+    return (out, lse) if arguments["return_lse"] else out

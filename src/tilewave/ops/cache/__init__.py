@@ -1,14 +1,16 @@
 """The public calls that write to the paged cache."""
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tilewave.formats.qtensor import Stored, unwrapped
 from tilewave.ops.cache import eager
 from tilewave.ops.cache.problem import Write, check, check_values
-from tilewave.ops.rope.problem import table_for
+from tilewave.ops.rope.problem import place_table, table_for
 from tilewave.ops.rope.spec import Rope
 from tilewave.runtime.arguments import tensor_or_number
 from tilewave.runtime.dispatch import Op, Tensors
+from tilewave.runtime.library import Compiled
 
 _KERNELS = {"triton": "tilewave.ops.cache.portable"}
 _WRITE = Op("write_kv", check, _KERNELS, eager.run, check_values)
@@ -30,6 +32,9 @@ def write_kv(
 
     `slots` [T] holds page * page_size + offset, or -1 to skip a token. v and v_cache are None for a latent cache.
     """
+    if is_dynamo_compiling():
+        _COMPILED_WRITE(locals())
+        return
     _write(_WRITE, {"k": k, "slots": slots}, v, k_cache, v_cache, None, k_scale, v_scale, backend)
 
 
@@ -48,6 +53,9 @@ def rope_and_write_kv(
     backend: str | None = None,
 ) -> Tensor:
     """Rotate q and k, store k and v as `write_kv` does, and return the rotated q. No input changes but the caches."""
+    if is_dynamo_compiling():
+        place_table(spec, q)
+        return _COMPILED_ROPE_AND_WRITE(locals())
     tensors = {"q": q, "k": k, "slots": slots, "positions": positions, "table": table_for(spec, q)}
     return _write(_ROPE_AND_WRITE, tensors, v, k_cache, v_cache, spec, k_scale, v_scale, backend)["out"]
 
@@ -70,3 +78,8 @@ def _write(
         tensors["v_cache"] = unwrapped(v_cache)
     settings = (spec, tensor_or_number(tensors, "k_scale", k_scale), tensor_or_number(tensors, "v_scale", v_scale))
     return op(tensors, settings, backend)
+
+
+_CACHES = ("k_cache", "v_cache")
+_COMPILED_WRITE = Compiled(write_kv, writes=_CACHES)
+_COMPILED_ROPE_AND_WRITE = Compiled(rope_and_write_kv, ["out"], lambda q, **_: q.new_empty(q.shape), _CACHES)

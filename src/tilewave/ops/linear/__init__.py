@@ -3,18 +3,22 @@
 from collections.abc import Sequence
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tilewave.errors import InvalidTypeError
 from tilewave.formats.qtensor import QTensor
 from tilewave.ops.linear import eager
 from tilewave.ops.linear.problem import FEW_ROWS, MANY_ROWS, Part, Settings, check, weight_name
 from tilewave.runtime.dispatch import Op, Tensors
+from tilewave.runtime.library import Compiled
 
 _LINEAR = Op("linear", check, {"triton": "tilewave.ops.linear.portable"}, eager.run)
 
 
 def linear(x: Tensor, weight: QTensor, bias: Tensor | None = None, *, backend: str | None = None) -> Tensor:
     """x [..., K] times a QTensor [N, K], plus `bias` [N] -> [..., N], in x's type."""
+    if is_dynamo_compiling():
+        return _COMPILED(locals())
     if not isinstance(x, Tensor) or x.ndim == 0:
         raise InvalidTypeError(f"x is {x!r:.60}; it must be a tensor of shape [..., inputs]")
     out = project(x.reshape(x.shape[:-1].numel(), x.shape[-1]), [weight], bias, backend=backend)
@@ -51,3 +55,6 @@ def project(
     out = x.new_empty(len(x), sum(map(len, weights))) if add_to is None else add_to
     eager.in_parts(tensors | {"out": out}, settings, add_to is not None, unpack)
     return out
+
+
+_COMPILED = Compiled(linear, ["out"], lambda x, weight, **_: x.new_empty(*x.shape[:-1], weight.shape[0]))

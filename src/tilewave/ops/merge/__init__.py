@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tilewave.errors import InvalidTypeError
 from tilewave.ops.merge.problem import Merge, check
 from tilewave.runtime.dispatch import Op, Tensors
+from tilewave.runtime.library import Compiled
 
 
 def _eager(problem: Merge, tensors: Tensors) -> None:
@@ -36,6 +38,8 @@ def merge_attention(
 
     The parts come as lists, or stacked on a first axis. Give `sinks` here or to one of the parts, not both.
     """
+    if is_dynamo_compiling():
+        return _COMPILED({"outs": outs, "lses": lses, "sinks": sinks, "backend": backend})
     tensors: Tensors = {}
     for name, parts in (("outs", outs), ("lses", lses)):
         if not (isinstance(parts, Sequence) or (isinstance(parts, Tensor) and parts.ndim)) or len(parts) == 0:
@@ -45,3 +49,8 @@ def merge_attention(
         tensors["sinks"] = sinks
     results = _MERGE(tensors, (len(outs), len(lses)), backend)
     return results["out"], results["lse"]
+
+
+_COMPILED = Compiled(
+    merge_attention, ("out", "lse"), lambda outs, lses, **_: tuple(p[0].new_empty(p[0].shape) for p in (outs, lses))
+)

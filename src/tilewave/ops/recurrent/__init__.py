@@ -4,11 +4,16 @@ Inputs are [B, T, H, D], and `decay` is a multiplier. The state is float32 [B, H
 returns (out, the new state), and changes the caller's state only if it is also `state_out`.
 """
 
+from typing import Any
+
+import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tilewave.ops.recurrent import eager
 from tilewave.ops.recurrent.problem import RULES, check
 from tilewave.runtime.dispatch import Op, Tensors
+from tilewave.runtime.library import Compiled
 
 _OPS = {rule: Op(rule, check, {"triton": "tilewave.ops.recurrent.portable"}, eager.run) for rule in RULES}
 
@@ -25,6 +30,8 @@ def gated_linear_attention(
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """With S as [key, value], each token does S = decay * S + outer(k, v), and then out = scale * q @ S."""
+    if is_dynamo_compiling():
+        return _COMPILED["gated_linear_attention"](locals())
     return _recur("gated_linear_attention", {"q": q, "k": k, "v": v, "decay": decay}, state, state_out, scale, backend)
 
 
@@ -40,6 +47,8 @@ def rwkv6(
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """With S as [key, value] and u [H, D]: out = r @ (S + outer(u * k, v)), and then S = decay * S + outer(k, v)."""
+    if is_dynamo_compiling():
+        return _COMPILED["rwkv6"](locals())
     return _recur("rwkv6", {"r": r, "k": k, "v": v, "decay": decay, "u": u}, state, state_out, 1.0, backend)
 
 
@@ -56,6 +65,8 @@ def rwkv7(
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """With S as [value, key], each token does S = S * decay + outer(S @ a, b) + outer(v, k), and then out = S @ r."""
+    if is_dynamo_compiling():
+        return _COMPILED["rwkv7"](locals())
     return _recur("rwkv7", {"r": r, "k": k, "v": v, "decay": decay, "a": a, "b": b}, state, state_out, 1.0, backend)
 
 
@@ -73,3 +84,12 @@ def _recur(
         tensors["state_out"] = state_out
     results = _OPS[rule](tensors, (rule, scale), backend)
     return results["out"], results["state_out"]
+
+
+def _allocate(**arguments: Any) -> tuple[Tensor, Tensor]:
+    first = next(iter(arguments.values()))
+    batch, _, heads, size = first.shape
+    return first.new_empty(first.shape), first.new_empty(batch, heads, size, size, dtype=torch.float32)
+
+
+_COMPILED = {f.__name__: Compiled(f, ("out", "state_out"), _allocate) for f in (gated_linear_attention, rwkv6, rwkv7)}

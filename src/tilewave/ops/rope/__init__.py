@@ -1,11 +1,13 @@
 """The public rotary embedding."""
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tilewave.ops.rope import eager
-from tilewave.ops.rope.problem import check, table_for
-from tilewave.ops.rope.spec import Rope
+from tilewave.ops.rope.problem import check, place_table, table_for
+from tilewave.ops.rope.spec import Rope, as_text, from_text
 from tilewave.runtime.dispatch import Op
+from tilewave.runtime.library import KINDS, Compiled, Kind
 
 __all__ = ["Rope", "rope"]
 
@@ -25,7 +27,14 @@ def rope(
 
     `out=x` rotates in place. `inverse=True` undoes the rotation and the gain.
     """
+    if is_dynamo_compiling():
+        place_table(spec, x)
+        return _COMPILED(locals())
     tensors = {"x": x, "positions": positions, "table": table_for(spec, x)}
     if out is not None:
         tensors["out"] = out
     return _ROPE(tensors, (spec, inverse), backend)["out"]
+
+
+KINDS[Rope] = Kind("str {0}", lambda spec: (as_text(spec),), from_text)
+_COMPILED = Compiled(rope, ["out"], lambda x, **_: x.new_empty(x.shape))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tilewave.errors import InvalidTypeError, InvalidValueError
-from tilewave.ops.rope.spec import Rope, axis, frequency, gain, pair_count
+from tilewave.ops.rope.spec import Rope, as_text, axis, frequency, from_text, gain, pair_count
 from tilewave.runtime.buffer import FLOATS, INDICES, Buffer
 from tilewave.runtime.dispatch import Buffers
 
@@ -101,6 +101,19 @@ def table_for(spec: Rope, x: Any) -> Tensor:
     if capturing:
         _captured.append(table)
     return table
+
+
+def place_table(spec: Rope, x: Tensor) -> None:
+    """Make the table while `torch.compile` traces. In a run, it would be allocated from a CUDA graph's own pool."""
+    _place_now(as_text(spec), x.device)
+
+
+def _place_now(text: str, device: torch.device) -> bool:
+    return table_for(from_text(text), torch.empty(0, device=device)) is not None
+
+
+# What `torch.compiler.assume_constant_result` does, without the seconds that its imports take.
+_place_now._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @lru_cache(maxsize=256)

@@ -1,9 +1,10 @@
 """`Rope`: what a rotary embedding does, as a frequency and a position axis for each pair of channels."""
 
 import math
+from ast import literal_eval
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, astuple, dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 from tilewave.errors import InvalidTypeError, InvalidValueError
@@ -12,6 +13,7 @@ from tilewave.runtime.arguments import integer, number, positive
 
 MODES = {"normal": 0, "neox": 2, "mrope": 8, "vision": 24, "imrope": 40}  # with ggml's numbers
 MAX_DIMS = 1024
+_REALS = ("base", "freq_scale", "ext_factor", "attn_factor", "beta_fast", "beta_slow")
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,10 @@ class Rope:
             if len(sections) > 4 or not sum(sections):
                 raise InvalidValueError(f"sections is {sections}; it must be up to four counts of pairs, not all 0")
             object.__setattr__(self, "sections", (*sections, 0, 0, 0)[:4])
+        reals = {name: float(getattr(self, name)) for name in _REALS}
+        counts = {"dims": int(self.dims), "original_context": int(self.original_context), "sections": self.sections}
+        others = {"mode": self.mode, "round_ramp": bool(self.round_ramp), "freq_factors": self.freq_factors}
+        object.__setattr__(self, "_text", str(reals | counts | others))
 
     @classmethod
     def from_config(cls, config: Any, *, seq_len: int | None = None, layer_type: str | None = None) -> Self:
@@ -85,6 +91,16 @@ def _listed(name: str, values: Any) -> Sequence[Any]:
     if not isinstance(values, Sequence):
         raise InvalidTypeError(f"{name} is {values!r}; it must be a list or a tensor of numbers")
     return values
+
+
+def as_text(spec: Rope) -> str:
+    """One constant for `torch.compile`, which would make a symbol of each number."""
+    return spec._text  # type: ignore[attr-defined]
+
+
+@lru_cache(maxsize=256)
+def from_text(text: str) -> Rope:
+    return Rope(**literal_eval(text))
 
 
 def pair_count(spec: Rope) -> int:
