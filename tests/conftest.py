@@ -21,6 +21,8 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("hub") and os.environ.get("HF_HUB_OFFLINE") == "1":
+        pytest.skip("needs Hugging Face")
 
 
 @pytest.fixture(

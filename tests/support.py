@@ -55,3 +55,7 @@ def python(*arguments, stdin="", **environment):
 
 def tilewave(*arguments, **keywords):
     return python("-m", "tilewave", *arguments, **keywords)
+
+
+def torchrun(*arguments, **keywords):
+    return python("-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2, *arguments, **keywords)

@@ -1,7 +1,7 @@
 """Attention, RoPE and quantized kernels for LLM inference.
 
-The public interface is the names in `__all__` and the module `tilewave.flash_attn`. Every other module is private.
-Each name is imported on first use, so that commands with no need for PyTorch do not depend on it.
+The public interface is the names in `__all__` and the modules `tilewave.flash_attn` and `tilewave.distributed`. Every
+other module is private. Each name is imported on first use, so that commands with no need for PyTorch do not load it.
 """
 
 from importlib import import_module as _import_module
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from tilewave.errors import TilewaveError
 
 if TYPE_CHECKING:
+    from tilewave.adapters.transformers import register_transformers
     from tilewave.formats.qtensor import QTensor, quantize
     from tilewave.models.loading import load
     from tilewave.models.model import Model
@@ -36,6 +37,7 @@ __all__ = [
     "merge_attention",
     "paged_attention",
     "quantize",
+    "register_transformers",
     "rope",
     "rope_and_write_kv",
     "rwkv6",
@@ -45,6 +47,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "adapters.transformers": ("register_transformers",),
     "formats.qtensor": ("QTensor", "quantize"),
     "models.loading": ("load",),
     "models.model": ("Model",),
@@ -59,6 +62,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
+    if name in ("distributed", "flash_attn"):
+        return _import_module(f"tilewave.{name}")
     for home, names in _HOMES.items():
         if name in names:
             globals()[name] = getattr(_import_module(f"tilewave.{home}"), name)

@@ -26,7 +26,7 @@ class OutOfMemoryError(TilewaveError, MemoryError):
 
 
 class FallbackWarning(UserWarning):
-    """A call on a GPU is served by the slower `torch` back end."""
+    """A slower path serves: the `torch` back end on a GPU, or transformers in place of the decoder."""
 
 
 NO_BACKWARD = "tilewave is for inference: its ops have no backward pass"

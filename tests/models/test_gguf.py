@@ -83,7 +83,7 @@ def test_logits(kind, backend, tmp_path):
 def test_the_fused_decode_step(kind, backend, tmp_path):
     want = logits_of(write(tmp_path / "m.gguf", kind))
     model = tw.load(tmp_path / "m.gguf", dtype="float16", backend=backend)
-    running = engine.Engine(model._decoder, model._caching, [70])
+    running = engine.Engine(model._network.decoder, model._network.caching, [70])
     got = [running.last_logits([TOKENS[:66]]), *(running.decode([token]).clone() for token in TOKENS[66:])]
     assert nmse(torch.cat(got), want[65:]) < 2e-3  # nine products in a row each round their input to 8 bits
 
@@ -92,7 +92,7 @@ def test_weights_stay_packed_on_a_cpu_that_lacks_room(tmp_path, monkeypatch):
     want = logits_of(write(tmp_path / "m.gguf"))
     monkeypatch.setattr(loading, "available", lambda device: 1000)
     model = tw.load(tmp_path / "m.gguf", device="cpu")
-    assert [weight.format for weight in model._decoder.layers[0].qkv.weights] == ["q4_0", "q8_0"]
+    assert [weight.format for weight in model._network.decoder.layers[0].qkv.weights] == ["q4_0", "q8_0"]
     assert nmse(model.logits(TOKENS), want) < 1e-10
     monkeypatch.setattr(memory, "available", lambda device: 1000)
     with pytest.raises(MemoryError, match=r"the model needs .* more quantized"):

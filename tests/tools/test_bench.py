@@ -54,7 +54,7 @@ def test_markdown_and_csv(folder):
 def test_plain_attention_gives_the_same_logits(folder):
     model, results = tw.load(folder, dtype="float32"), []
     for fused in (True, False):
-        engine = Engine(model._decoder, replace(model._caching, fused=fused), [40], 16)
+        engine = Engine(model._network.decoder, replace(model._network.caching, fused=fused), [40], 16)
         results.append(torch.cat([engine.last_logits([list(range(30))]), engine.decode([7])]))
     assert nmse(*results) < 1e-10
 

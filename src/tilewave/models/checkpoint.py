@@ -5,6 +5,8 @@ Only JSON, text and safetensors files are fetched or opened, so no code or pickl
 
 import json
 import os
+from functools import cached_property
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from torch import Tensor
 
 from tilewave.errors import ModelError
 from tilewave.formats.table import Format, named
-from tilewave.models.config import from_transformers
+from tilewave.models.config import Config, from_transformers
 from tilewave.models.text import Tokenizer
 
 MAX_JSON_BYTES = 2**26
@@ -30,8 +32,12 @@ class Checkpoint:
         if not (self.folder / "config.json").exists():
             hint = f"{source}:Q4_K_M or the like" if self._repository else "the file itself"
             raise ModelError(f"{source} has no config.json; for a GGUF model, give {hint}")
-        self.description, self.config = source, from_transformers(self.read_json("config.json"))
+        self.description, self.settings = source, self.read_json("config.json")
         self._homes: dict[str, Any] = {}
+
+    @cached_property
+    def config(self) -> Config:
+        return from_transformers(self.settings)
 
     def read_json(self, name: str, *, required: bool = True) -> dict[str, Any]:
         path = self.folder / name
@@ -47,7 +53,8 @@ class Checkpoint:
             raise ModelError(f"{path} must hold a JSON object")
         return values
 
-    def open(self) -> dict[str, tuple[list[int], Format]]:
+    def _headers(self) -> dict[str, Any]:
+        """Fetch and open the weights."""
         index = self.read_json("model.safetensors.index.json", required=False).get("weight_map")
         names = sorted(set(map(str, index.values()))) if isinstance(index, dict) else ["model.safetensors"]
         for name in names:
@@ -65,7 +72,13 @@ class Checkpoint:
             except (SafetensorError, OSError) as error:
                 raise ModelError(f"{path} is damaged or cut short: {error}") from None
             self._homes |= dict.fromkeys(file.keys(), file)
-        headers = {name: file.get_slice(name) for name, file in self._homes.items()}
+        return {name: file.get_slice(name) for name, file in self._homes.items()}
+
+    def parameters(self) -> int:
+        return sum(prod(header.get_shape()) for header in self._headers().values())
+
+    def open(self) -> dict[str, tuple[list[int], Format]]:
+        headers = self._headers()
         for name, header in headers.items():
             if header.get_dtype() not in _WEIGHT_TYPES and name.endswith((".weight", ".bias")):
                 raise ModelError(f"{name} has type {header.get_dtype()}; it must be F16, BF16 or F32")
@@ -77,7 +90,7 @@ class Checkpoint:
         return self._homes[name].get_tensor(name).to(device, copy=True)  # no longer a view of the mapped file
 
     def tokenizer(self) -> Tokenizer:
-        declared = (self.config.source, self.read_json("generation_config.json", required=False))
+        declared = (self.settings, self.read_json("generation_config.json", required=False))
         return Tokenizer(self.description, self._load_tokenizer, [values.get("eos_token_id") for values in declared])
 
     def _load_tokenizer(self) -> Any:

@@ -1,6 +1,7 @@
 """Feeds a batch of sequences through the decoder: their pages, chunked prefill, and the captured decode step."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -22,6 +23,37 @@ _HEADROOM = 512  # tokens that a sequence can grow by before the cache must
 def _padded(field: list[int]) -> list[int]:
     """An even number of int64s, so that every field starts on 16 bytes. Another alignment would be another binary."""
     return field + [0] * (len(field) % 2)
+
+
+@dataclass(frozen=True)
+class Native:
+    """tilewave's own decoder, as a `Model` uses it."""
+
+    decoder: Decoder
+    caching: Caching
+
+    @property
+    def device(self) -> torch.device:
+        return self.decoder.norm.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.decoder.norm.dtype
+
+    @property
+    def vocabulary(self) -> int:
+        return self.decoder.config.vocabulary
+
+    def logits(self, tokens: list[int]) -> Tensor:
+        engine = Engine(self.decoder, self.caching, [len(tokens)])
+        return torch.cat([self.decoder.logits(hidden) for _, hidden in engine.prefill([tokens])])
+
+    def engine(self, limits: list[int], idle: "Engine | None") -> "Engine":
+        """A new engine, or the idle one if it can serve."""
+        if idle is None or len(limits) > 1 or idle.rope != self.decoder.config.rope(limits[0]):
+            return Engine(self.decoder, self.caching, limits)
+        idle.limits = limits
+        return idle
 
 
 class Engine:

@@ -1,6 +1,7 @@
 """`load`: from a file, a folder or a Hugging Face id to a model that is ready to run."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,13 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from tilewave.errors import InvalidTypeError, InvalidValueError, ModelError
+from tilewave.errors import InvalidTypeError, InvalidValueError, ModelError, UnsupportedError
 from tilewave.formats.codec import FLOAT_TYPES
 from tilewave.models import gguf, kv
 from tilewave.models.checkpoint import Checkpoint
-from tilewave.models.config import Config
+from tilewave.models.config import ARCHITECTURES
 from tilewave.models.decoder import Decoder
+from tilewave.models.engine import Native
 from tilewave.models.memory import allocating, available
 from tilewave.models.model import Model
 from tilewave.models.synthetic import RandomModel
@@ -36,7 +38,7 @@ def load(
     backend: str | None = None,
     mmap: bool | None = None,
 ) -> Model:
-    """Load a Llama, Mistral, Qwen2 or Qwen3 model: a GGUF file, a folder of safetensors, or a Hugging Face id.
+    """Load a language model: a GGUF file, a folder of safetensors, or a Hugging Face id.
 
     It goes to the GPU if there is one, in 16 bits, and else to the CPU in float32. `k_format` and `v_format` quantize
     the cache. `context` limits a sequence's tokens, by default to the trained length. docs/models.md has the rest.
@@ -45,12 +47,27 @@ def load(
     named = {"k_format": k_format, "v_format": v_format}
     formats = [None if name is None else kv.cache_format(argument, name) for argument, name in named.items()]
     place, found = arguments.device(device), find(source, mmap)
+    context = None if context is None else arguments.integer("context", context, least=1)
+    if isinstance(found, Checkpoint) and found.settings.get("model_type") not in ARCHITECTURES:
+        if any(formats):
+            raise UnsupportedError(f"k_format and v_format need one of the architectures {', '.join(ARCHITECTURES)}")
+        return _load_foreign(found, place, weight_type(dtype, place, found.settings, None), context, backend)
     config = found.config
-    chosen = weight_type(dtype, place, config, kv.float_type([format for format in formats if format]))
+    chosen = weight_type(dtype, place, config.source, kv.float_type([format for format in formats if format]))
     caching = kv.Caching.of(formats, config.head_size, chosen, place)
-    context = config.trained_context if context is None else arguments.integer("context", context, least=1)
     decoder = load_decoder(found, place, chosen, backend)[0]
-    return Model(decoder, found.tokenizer(), context, caching)
+    return Model(Native(decoder, caching), found.tokenizer(), context or config.trained_context)
+
+
+def _load_foreign(
+    found: Checkpoint, device: torch.device, dtype: torch.dtype, context: int | None, backend: str | None
+) -> Model:
+    from tilewave.models.foreign import Foreign  # transformers takes seconds to import
+
+    network = Foreign(found, device, dtype, backend)
+    if context and context > network.trained_context:  # where a table of positions would end
+        raise InvalidValueError(f"context is {context}; this model takes at most {network.trained_context}")
+    return Model(network, found.tokenizer(), context or network.trained_context)
 
 
 def find(source: Any, mmap: bool | None) -> Source:
@@ -90,13 +107,15 @@ def load_decoder(
         return assembly.load(device, dtype, packed, backend, lambda count: progress.advance(task, count)), assembly
 
 
-def weight_type(dtype: Any, device: torch.device, config: Config, of_cache: torch.dtype | None) -> torch.dtype:
+def weight_type(
+    dtype: Any, device: torch.device, settings: Mapping[str, Any], of_cache: torch.dtype | None
+) -> torch.dtype:
     if dtype is not None:
         if str(dtype).removeprefix("torch.") not in _TYPES:
             raise InvalidValueError(f"dtype is {dtype!r}; it must be float16, bfloat16 or float32")
         return _TYPES[str(dtype).removeprefix("torch.")]
     if device.type == "cpu":
         return torch.float32
-    stored = config.source.get("dtype", config.source.get("torch_dtype"))
+    stored = settings.get("dtype", settings.get("torch_dtype"))
     has_bfloat16 = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
     return of_cache or (torch.bfloat16 if has_bfloat16 and stored != "float16" else torch.float16)

@@ -4,19 +4,20 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from tilewave.errors import InvalidTypeError, InvalidValueError
-from tilewave.models.decoder import Decoder
-from tilewave.models.engine import Engine
-from tilewave.models.kv import Caching
 from tilewave.models.memory import allocating
 from tilewave.models.sampling import Sampler
 from tilewave.models.text import Prompt, Tokenizer, is_chat
 from tilewave.runtime.arguments import integer
+
+if TYPE_CHECKING:
+    from tilewave.models.engine import Native
+    from tilewave.models.foreign import Foreign
 
 
 @dataclass
@@ -35,11 +36,11 @@ class Statistics:
 class Model:
     """Made by `tw.load`."""
 
-    def __init__(self, decoder: Decoder, tokenizer: Tokenizer, context: int, caching: Caching) -> None:
-        self._decoder, self._tokenizer, self._caching = decoder, tokenizer, caching
-        self._idle: Engine | None = None  # the last single sequence, whose prefix the next turn of a chat shares
+    def __init__(self, network: "Native | Foreign", tokenizer: Tokenizer, context: int) -> None:
+        self._network, self._tokenizer = network, tokenizer
+        self._idle: Any = None  # the last single sequence, whose prefix the next turn of a chat shares
         self.context = context
-        self.device, self.dtype = decoder.norm.device, decoder.norm.dtype
+        self.device, self.dtype = network.device, network.dtype
         self.statistics = Statistics()
 
     @property
@@ -50,10 +51,9 @@ class Model:
         """Float32 [T, vocabulary]: row t scores the token that follows the first t + 1."""
         tokens = self._checked(token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids, "token_ids")
         if not tokens:
-            return torch.empty(0, self._decoder.config.vocabulary, device=self.device, dtype=torch.float32)
-        engine = Engine(self._decoder, self._caching, [len(tokens)])
+            return torch.empty(0, self._network.vocabulary, device=self.device, dtype=torch.float32)
         with self._computing():
-            return torch.cat([self._decoder.logits(hidden) for _, hidden in engine.prefill([tokens])])
+            return self._network.logits(tokens)
 
     def generate(
         self,
@@ -103,22 +103,19 @@ class Model:
             raise InvalidValueError(
                 f"{name} has {len(tokens)} tokens, and the context holds {self.context}; shorten it or raise that"
             )
-        last = self._decoder.config.vocabulary - 1
+        last = self._network.vocabulary - 1
         return [integer(f"a token in {name}", token, least=0, most=last) for token in tokens]
 
     def _computing(self) -> AbstractContextManager[None]:
         return allocating("a pass of the model", 0, self.device, "use fewer or shorter prompts")
 
-    def _engine_for(self, prompts: list[list[int]], limits: list[int]) -> Engine:
-        """A new engine, or the idle one, with its cache if the prompt continues it."""
-        engine, self._idle = self._idle, None
-        if engine is None or len(prompts) > 1 or engine.rope != self._decoder.config.rope(limits[0]):
-            return Engine(self._decoder, self._caching, limits)
+    def _engine_for(self, prompts: list[list[int]], limits: list[int]) -> Any:
+        """An engine, which keeps what its cache holds if the prompt continues that."""
+        engine, self._idle = self._network.engine(limits, self._idle), None
         held, prompt = engine.tokens[0], prompts[0]
         # Keys round differently in other chunks, so a repeat starts afresh to give the same text.
         if held != prompt[: len(held)] or len(held) == len(prompt):
             held.clear()
-        engine.limits = limits
         return engine
 
     def _steps(self, prompts: list[list[int]], budget: int, sample: Sampler) -> Iterator[list[int | None]]:

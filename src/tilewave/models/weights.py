@@ -20,8 +20,10 @@ from tilewave.models.text import Tokenizer
 class Source(Protocol):
     """A model's files. Its tensors go by transformers' names."""
 
-    config: Config
     description: str
+
+    @property
+    def config(self) -> Config: ...
 
     def open(self) -> dict[str, tuple[list[int], Format]]:
         """Fetch what is missing, and list each tensor's shape and format."""

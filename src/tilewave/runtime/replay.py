@@ -1,6 +1,8 @@
 """Turns a plan into a function that launches it on any tensors of the same layout, in a few microseconds."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -69,7 +71,13 @@ def _filler(arguments: tuple[Any, ...], scratch_offsets: Mapping[str, int]) -> C
         return f"constants[{len(constants) - 1}]"
 
     names = {"constants": constants, "rebased": _rebased, "planes": planes_of}
-    return eval(f"lambda tensors, scratch: {source(arguments)}", names)
+    return eval(_code(f"lambda tensors, scratch: {source(arguments)}"), names)
+
+
+@lru_cache(maxsize=256)
+def _code(expression: str) -> CodeType:
+    """A growing dense cache has a new layout at every step, and the same expression."""
+    return compile(expression, "<arguments>", "eval")
 
 
 def _rebased(descriptor: Any, tensor: torch.Tensor) -> Any:

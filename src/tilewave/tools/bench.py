@@ -44,7 +44,7 @@ class Bench:
     ) -> None:
         source = loading.find(name, mmap)
         self._device, of_cache = device, kv.float_type(_formats(first))
-        self._dtype = loading.weight_type(dtype, device, source.config, of_cache)
+        self._dtype = loading.weight_type(dtype, device, source.config.source, of_cache)
         self._decoder, assembly = loading.load_decoder(source, device, self._dtype, backend)
         host, is_gpu = machine.describe(device), device.type != "cpu"
         self._fields = {

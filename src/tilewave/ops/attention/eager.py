@@ -14,7 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from tilewave.formats.qtensor import Stored, each_plane
 from tilewave.ops.attention import gathered
 from tilewave.ops.attention.blocked import QUERY_BLOCK, Call, Tiles
-from tilewave.ops.attention.problem import MAX_TOKENS, Attention
+from tilewave.ops.attention.problem import MAX_TOKENS, UNBOUNDED, Attention
 from tilewave.runtime.dispatch import Tensors
 from tilewave.runtime.launch import ceil_div
 
@@ -23,6 +23,12 @@ _UNFUSED = frozenset(["mask", "alibi_slopes", "sinks", "k_scale", "v_scale", "ls
 
 def run(problem: Attention, tensors: Tensors) -> None:
     if problem.out.numel == 0 or problem.batch == 0:
+        return
+    if problem.out_is_new and _is_plain(problem, tensors):  # the commonest call, where slicing and copying would show
+        del tensors["out"]  # PyTorch allocates its own, which can then take this memory
+        q, k, v = tensors["q"].transpose(1, 2), tensors["k"].transpose(1, 2), tensors["v"].transpose(1, 2)
+        out = scaled_dot_product_attention(q, k, v, is_causal=problem.right == 0, scale=problem.scale, enable_gqa=True)
+        tensors["out"] = out.transpose(1, 2).contiguous()
         return
     q, k, v, out = (_viewed(tensors[b.name], b.shape) for b in (problem.q, problem.k, problem.v, problem.out))
     call = Call(problem, tensors, q, k, v, out, tensors["lse"].view(problem.lse.shape) if problem.lse else None)
@@ -33,6 +39,14 @@ def run(problem: Attention, tensors: Tensors) -> None:
         _attend_each(call)
     else:
         gathered.attend(call)
+
+
+def _is_plain(problem: Attention, tensors: Tensors) -> bool:
+    """Whether one call of PyTorch's flash kernel is all there is to do."""
+    if problem.layout != "dense" or problem.given or problem.batch_invariant or problem.quantized:
+        return False
+    whole = problem.left == UNBOUNDED and problem.right in (0, UNBOUNDED) and problem.q.shape[1] == problem.max_keys
+    return whole and _fusable(problem, tensors, tensors["q"], tensors["k"], tensors["v"])
 
 
 def _viewed(tensor: Any, shape: tuple[int, ...]) -> Any:
@@ -84,7 +98,7 @@ def _attend_dense(
         return range(max(position + first - problem.left, 0), max(min(position + end + problem.right, k.shape[1]), 0))
 
     stored = seen(0, queries)
-    if stored and isinstance(k, Tensor) and isinstance(v, Tensor) and _fusable(call, q, k, v):
+    if stored and isinstance(k, Tensor) and isinstance(v, Tensor) and _fusable(problem, call.tensors, q, k, v):
         kept = slice(stored.start, stored.stop)
         if _attend_fused(problem, q, k[:, kept], v[:, kept], out, position - stored.start):
             return
@@ -112,10 +126,9 @@ def _slice_keys(k: Stored, v: Stored, first: int, end: int) -> tuple[Stored, Sto
     return k[:, first:end], v[:, first:end]
 
 
-def _fusable(call: Call, q: Tensor, k: Tensor, v: Tensor) -> bool:
+def _fusable(problem: Attention, tensors: Tensors, q: Tensor, k: Tensor, v: Tensor) -> bool:
     """Whether PyTorch has a flash kernel for this. Its fallback would hold queries x keys scores."""
-    problem = call.problem
-    if call.tensors.keys() & _UNFUSED or problem.softcap or problem.v_scale != 1 or problem.scale <= 0:
+    if tensors.keys() & _UNFUSED or problem.softcap or problem.v_scale != 1 or problem.scale <= 0:
         return False
     if not (
         q.dtype == k.dtype == v.dtype and q.shape[3] == v.shape[3] and q.stride(3) == k.stride(3) == v.stride(3) == 1

@@ -59,6 +59,7 @@ class Attention:
     num_splits: int | None
     batch_invariant: bool
     v_in_k: bool  # V is K's leading channels
+    out_is_new: bool  # and not the caller's
 
     @property
     def kv_heads(self) -> int:
@@ -144,6 +145,7 @@ def check(buffers: Buffers, settings: Settings) -> Attention:
         num_splits=None if splits is None else integer("num_splits", splits, least=1, most=MAX_SPLITS),
         batch_invariant=bool(settings.batch_invariant),
         v_in_k=settings.v_starts_at_k and stored_alike and v.shape[3] <= k.shape[3],
+        out_is_new="out" not in buffers,
     )
 
 

@@ -1,0 +1,1 @@
+"""tilewave's attention behind transformers' interface."""
