@@ -23,7 +23,7 @@ CASES = [
     PAGED,
     replace(PAGED, layout="varlen", window=(7, 0), softcap=5.0, sinks=True, scale=0.2, lse=False),
     replace(PAGED, layout="dense", lengths=((9, 25),) * 2, mask="boolean", heads_first=True),
-    replace(PAGED, formats=("q8_0", "f8_e4m3"), scales="tensors"),
+    replace(PAGED, formats=("q8_0", "q5_1"), scales="tensors"),
     RopeCase((9, 4, 64), tw.Rope(64, base=777.0, freq_factors=[1.5] * 32)),
     RopeCase((9, 4, 64), tw.Rope(64, mode="mrope", sections=(8, 12, 12)), view=True, in_place=True),
     WriteCase(),
@@ -73,7 +73,7 @@ def test_one_graph_is_right_and_its_operator_passes_opcheck(case):
     trial = replace(case, poisoned=False).build(DEVICE) if case.op == "attention" else case.build(DEVICE)
     torch.compile(trial.function, fullgraph=True, backend=recording)(*trial.args, **trial.kwargs)
     [(operator, args)] = recorder.calls
-    torch.library.opcheck(operator, tree_map_only(torch.Tensor, lambda t: t.nan_to_num(), args))
+    torch.library.opcheck(operator, tree_map_only(torch.Tensor, torch.nan_to_num, args))  # NaN would count as changed
 
 
 def step(q, k, v, positions, spec, caches, slots, table, lengths, offsets):
@@ -91,9 +91,9 @@ def step_inputs(tokens, caches):
     "new_caches",
     [
         lambda: zeros(2, 997, 16, 3, 64),
-        lambda: [tw.QTensor.zeros((997, 16, 3, 64), "q8_0", device=DEVICE) for _ in "kv"],
+        lambda: [tw.QTensor.zeros((997, 16, 3, 64), name, device=DEVICE) for name in ("q8_0", "f8_e4m3")],
     ],
-    ids=["halves of one tensor", "q8_0"],
+    ids=["halves of one tensor", "quantized"],
 )
 def test_a_step_compiles_once_and_does_not_copy_the_cache(new_caches):
     compiled = torch.compile(step, fullgraph=True, dynamic=True)

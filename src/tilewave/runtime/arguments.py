@@ -14,7 +14,7 @@ _DEBUG_KEY = os.environ.encodekey("TILEWAVE_DEBUG")
 def number(name: str, value: object, *, least: float = -math.inf, most: float = math.inf) -> float:
     if not isinstance(value, Real):
         raise InvalidTypeError(f"{name} is {type(value).__name__}; it must be a number")
-    if not math.isfinite(value):
+    if not -math.inf < float(value) < math.inf:
         raise InvalidValueError(f"{name} is {value}; it must be finite")
     if not least <= float(value) <= most:
         bounds = f"at least {least}" if most == math.inf else f"from {least} to {most}"

@@ -4,7 +4,7 @@ An eager call never comes here: PyTorch's dispatcher would add to every call's t
 """
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -89,9 +89,10 @@ class Compiled:
         torch.library.register_fake(f"tilewave::{name}", self._flat(fake), lib=_LIBRARY)
         self._operator = getattr(torch.ops.tilewave, name).default
 
-    def __call__(self, arguments: Mapping[str, Any]) -> Any:
-        """The call that `torch.compile` traces."""
-        flat = [part for name, kind in self._kinds.items() for part in kind.flatten(arguments[name])]
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The call that `torch.compile` traces. It takes the function's arguments, and any that is left out is None."""
+        arguments = dict(zip(self._kinds, args, strict=False)) | kwargs
+        flat = [part for name, kind in self._kinds.items() for part in kind.flatten(arguments.get(name))]
         wanting: list[Tensor] = []
         returned = self._operator(*[_detached(part, wanting) for part in flat])
         if not self._results:

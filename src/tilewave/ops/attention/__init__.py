@@ -45,8 +45,6 @@ def attention(
     `mask` is boolean (True is visible) or additive, and broadcasts to [B, Hq, Sq, Sk]. `seq_lens` [B] gives each
     sequence its own Sk. With `return_lse` the result is (out, lse).
     """
-    if is_dynamo_compiling():
-        return _compiled("attention", locals())
     tensors = {"q": q, "k": unwrapped(k), "v": unwrapped(v)}
     if mask is not None:
         tensors["mask"] = mask
@@ -86,8 +84,6 @@ def varlen_attention(
 
     Sequence b owns the tokens from `cu_seqlens[b]` up to `cu_seqlens[b + 1]`.
     """
-    if is_dynamo_compiling():
-        return _compiled("varlen_attention", locals())
     tensors = {"q": q, "k": unwrapped(k), "v": unwrapped(v), "cu_seqlens_q": cu_seqlens_q}
     tensors["cu_seqlens_k"] = cu_seqlens_k
     return _attend(
@@ -126,8 +122,6 @@ def paged_attention(
     `block_table` [B, max_pages] lists each sequence's pages, and `seq_lens` [B] counts its new tokens too. Without
     `cu_seqlens_q` each sequence has one query. One call may mix prefill, decode and empty sequences.
     """
-    if is_dynamo_compiling():
-        return _compiled("paged_attention", locals())
     tensors = {"q": q, "k_cache": unwrapped(k_cache), "v_cache": unwrapped(v_cache)}
     tensors |= {"block_table": block_table, "seq_lens": seq_lens}
     if cu_seqlens_q is not None:
@@ -162,6 +156,13 @@ def _attend(
     for name, tensor in optional.items():
         if tensor is not None:
             tensors[name] = tensor
+    if is_dynamo_compiling():
+        both = _COMPILED[layout](
+            **tensors, causal=causal, max_q_len=max_q_len, scale=scale, window=window, k_scale=k_scale, v_scale=v_scale,
+            softcap=softcap, return_lse=return_lse, num_splits=num_splits, batch_invariant=batch_invariant,
+            backend=backend,
+        )  # fmt: skip
+        return both if return_lse else both[0]
     k_scale, v_scale = tensor_or_number(tensors, "k_scale", k_scale), tensor_or_number(tensors, "v_scale", v_scale)
     _, k, v, *_ = tensors.values()
     settings = Settings(
@@ -187,9 +188,7 @@ def _allocate(q: Tensor, return_lse: bool, **others: Any) -> Any:
     return (out, q.new_empty(q.shape[:-1], dtype=torch.float32)) if return_lse else out
 
 
-_COMPILED = {f.__name__: Compiled(f, ("out", "lse"), _allocate) for f in (attention, varlen_attention, paged_attention)}
-
-
-def _compiled(name: str, arguments: dict[str, Any]) -> Any:
-    out, lse = _COMPILED[name](arguments)
-    return (out, lse) if arguments["return_lse"] else out
+_COMPILED = {
+    layout: Compiled(function, ("out", "lse"), _allocate)
+    for layout, function in (("dense", attention), ("varlen", varlen_attention), ("paged", paged_attention))
+}

@@ -33,7 +33,7 @@ def write_kv(
     `slots` [T] holds page * page_size + offset, or -1 to skip a token. v and v_cache are None for a latent cache.
     """
     if is_dynamo_compiling():
-        _COMPILED_WRITE(locals())
+        _COMPILED_WRITE(k, v, k_cache, v_cache, slots, k_scale, v_scale, backend)
         return
     _write(_WRITE, {"k": k, "slots": slots}, v, k_cache, v_cache, None, k_scale, v_scale, backend)
 
@@ -55,7 +55,7 @@ def rope_and_write_kv(
     """Rotate q and k, store k and v as `write_kv` does, and return the rotated q. No input changes but the caches."""
     if is_dynamo_compiling():
         place_table(spec, q)
-        return _COMPILED_ROPE_AND_WRITE(locals())
+        return _COMPILED_ROPE_AND_WRITE(q, k, v, positions, spec, k_cache, v_cache, slots, k_scale, v_scale, backend)
     tensors = {"q": q, "k": k, "slots": slots, "positions": positions, "table": table_for(spec, q)}
     return _write(_ROPE_AND_WRITE, tensors, v, k_cache, v_cache, spec, k_scale, v_scale, backend)["out"]
 

@@ -18,7 +18,7 @@ _LINEAR = Op("linear", check, {"triton": "tilewave.ops.linear.portable"}, eager.
 def linear(x: Tensor, weight: QTensor, bias: Tensor | None = None, *, backend: str | None = None) -> Tensor:
     """x [..., K] times a QTensor [N, K], plus `bias` [N] -> [..., N], in x's type."""
     if is_dynamo_compiling():
-        return _COMPILED(locals())
+        return _COMPILED(x, weight, bias, backend)
     if not isinstance(x, Tensor) or x.ndim == 0:
         raise InvalidTypeError(f"x is {x!r:.60}; it must be a tensor of shape [..., inputs]")
     out = project(x.reshape(x.shape[:-1].numel(), x.shape[-1]), [weight], bias, backend=backend)

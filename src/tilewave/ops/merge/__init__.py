@@ -39,7 +39,7 @@ def merge_attention(
     The parts come as lists, or stacked on a first axis. Give `sinks` here or to one of the parts, not both.
     """
     if is_dynamo_compiling():
-        return _COMPILED({"outs": outs, "lses": lses, "sinks": sinks, "backend": backend})
+        return _COMPILED(outs, lses, sinks, backend)
     tensors: Tensors = {}
     for name, parts in (("outs", outs), ("lses", lses)):
         if not (isinstance(parts, Sequence) or (isinstance(parts, Tensor) and parts.ndim)) or len(parts) == 0:

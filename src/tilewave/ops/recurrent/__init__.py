@@ -30,8 +30,6 @@ def gated_linear_attention(
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """With S as [key, value], each token does S = decay * S + outer(k, v), and then out = scale * q @ S."""
-    if is_dynamo_compiling():
-        return _COMPILED["gated_linear_attention"](locals())
     return _recur("gated_linear_attention", {"q": q, "k": k, "v": v, "decay": decay}, state, state_out, scale, backend)
 
 
@@ -47,8 +45,6 @@ def rwkv6(
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """With S as [key, value] and u [H, D]: out = r @ (S + outer(u * k, v)), and then S = decay * S + outer(k, v)."""
-    if is_dynamo_compiling():
-        return _COMPILED["rwkv6"](locals())
     return _recur("rwkv6", {"r": r, "k": k, "v": v, "decay": decay, "u": u}, state, state_out, 1.0, backend)
 
 
@@ -65,8 +61,6 @@ def rwkv7(
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """With S as [value, key], each token does S = S * decay + outer(S @ a, b) + outer(v, k), and then out = S @ r."""
-    if is_dynamo_compiling():
-        return _COMPILED["rwkv7"](locals())
     return _recur("rwkv7", {"r": r, "k": k, "v": v, "decay": decay, "a": a, "b": b}, state, state_out, 1.0, backend)
 
 
@@ -78,6 +72,8 @@ def _recur(
     scale: float | None,
     backend: str | None,
 ) -> tuple[Tensor, Tensor]:
+    if is_dynamo_compiling():
+        return _COMPILED[rule](**tensors, state=state, state_out=state_out, scale=scale, backend=backend)
     if state is not None:
         tensors["state"] = state
     if state_out is not None:

@@ -29,7 +29,7 @@ def rope(
     """
     if is_dynamo_compiling():
         place_table(spec, x)
-        return _COMPILED(locals())
+        return _COMPILED(x, positions, spec, inverse, out, backend)
     tensors = {"x": x, "positions": positions, "table": table_for(spec, x)}
     if out is not None:
         tensors["out"] = out

@@ -7,6 +7,8 @@ from dataclasses import KW_ONLY, astuple, dataclass
 from functools import cached_property, lru_cache
 from typing import Any, Self
 
+from torch.compiler import is_dynamo_compiling
+
 from tilewave.errors import InvalidTypeError, InvalidValueError
 from tilewave.ops.rope.config import fields_from_config
 from tilewave.runtime.arguments import integer, number, positive
@@ -60,10 +62,7 @@ class Rope:
             if len(sections) > 4 or not sum(sections):
                 raise InvalidValueError(f"sections is {sections}; it must be up to four counts of pairs, not all 0")
             object.__setattr__(self, "sections", (*sections, 0, 0, 0)[:4])
-        reals = {name: float(getattr(self, name)) for name in _REALS}
-        counts = {"dims": int(self.dims), "original_context": int(self.original_context), "sections": self.sections}
-        others = {"mode": self.mode, "round_ramp": bool(self.round_ramp), "freq_factors": self.freq_factors}
-        object.__setattr__(self, "_text", str(reals | counts | others))
+        object.__setattr__(self, "_text", _written(self))
 
     @classmethod
     def from_config(cls, config: Any, *, seq_len: int | None = None, layer_type: str | None = None) -> Self:
@@ -91,6 +90,19 @@ def _listed(name: str, values: Any) -> Sequence[Any]:
     if not isinstance(values, Sequence):
         raise InvalidTypeError(f"{name} is {values!r}; it must be a list or a tensor of numbers")
     return values
+
+
+def _written(spec: Rope) -> str:
+    """The fields as a Python literal."""
+    numbers = {name: float(getattr(spec, name)) for name in _REALS}
+    numbers |= {"dims": int(spec.dims), "original_context": int(spec.original_context)}
+    if is_dynamo_compiling():
+        from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+        numbers = {name: guard_scalar(value) for name, value in numbers.items()}
+    others = {"round_ramp": bool(spec.round_ramp), "freq_factors": spec.freq_factors, "sections": spec.sections}
+    fields = "".join([f"'{name}': {value}, " for name, value in (numbers | others).items()])
+    return "{" + fields + f"'mode': '{spec.mode}'" + "}"
 
 
 def as_text(spec: Rope) -> str:
