@@ -26,7 +26,7 @@ class OutOfMemoryError(TilewaveError, MemoryError):
 
 
 class FallbackWarning(UserWarning):
-    """A slower path serves: the `torch` back end on a GPU, or transformers in place of the decoder."""
+    """A slower path serves, such as the `torch` back end on a GPU."""
 
 
 NO_BACKWARD = "tilewave is for inference: its ops have no backward pass"

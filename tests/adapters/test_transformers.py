@@ -9,8 +9,10 @@ from support import DEVICE
 
 import tilewave as tw
 from tilewave.adapters import transformers as adapter
+from tilewave.errors import FallbackWarning
 from tilewave.ops.case import nmse
 
+pytestmark = pytest.mark.filterwarnings("error::tilewave.errors.FallbackWarning")
 tw.register_transformers()
 
 SMALL = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -135,19 +137,15 @@ def test_an_image(calls):
     assert not calls[0][1]["causal"]
 
 
-@pytest.mark.parametrize(
-    ("kind", "settings"),
-    [
-        (
-            "llama4_text",
-            SMALL | {"attention_chunk_size": 5, "head_dim": 16, "moe_layers": [], "no_rope_layers": [1, 0]},
-        ),
-        ("bloom", {"vocab_size": 99, "hidden_size": 32, "n_layer": 1, "n_head": 2}),
-    ],
-    ids=["a pattern with no options", "a model that adds the mask itself"],
-)
-def test_other_masks_keep_their_values(kind, settings):
-    assert_same_logits(pair(kind, settings), KEPT.flip(1), input_ids=TOKENS, attention_mask=PADDINGS["left"])
+def test_a_pattern_that_has_no_options():
+    settings = SMALL | {"attention_chunk_size": 5, "head_dim": 16, "moe_layers": [], "no_rope_layers": [1, 0]}
+    assert_same_logits(pair("llama4_text", settings), KEPT.flip(1), input_ids=TOKENS, attention_mask=PADDINGS["left"])
+
+
+def test_a_model_that_adds_the_mask_itself_stays_right_and_warns():
+    models = pair("bloom", {"vocab_size": 99, "hidden_size": 32, "n_layer": 1, "n_head": 2})
+    with pytest.warns(FallbackWarning, match="computes with its attention mask"):
+        assert_same_logits(models, KEPT.flip(1), input_ids=TOKENS, attention_mask=PADDINGS["left"])
 
 
 def test_an_encoder_with_a_window(calls):

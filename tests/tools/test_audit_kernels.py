@@ -12,7 +12,7 @@ from tilewave.tools.audit import coverage
 
 pytest.importorskip("triton")
 
-PREFILL = "^prefill d128 float16 paged"
+PREFILL = "^prefill d128 float16 paged$"
 
 
 @pytest.mark.parametrize(

@@ -31,10 +31,11 @@ def test_a_wrong_result_is_not_timed(monkeypatch):
 def test_the_gpu_suite_reads():
     suite = suites.built_in(torch.device("cuda"))
     assert (len(suite), suite["16k-d128"].operations, suite["b32-8k-mla16"].bytes_moved) == (
-        26,
+        29,
         2199157473280,
         303104000,
     )
+    assert suite["b64-4k-q4_0"].bytes_moved == 64 * (2 * 32 * 128 * 2 + 4096 * 8 * 2 * 4 * 18)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """transformers' masks as options of `attention`, so that an ordinary batch never has one of queries x keys."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Self
@@ -9,6 +10,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
+
+from tilewave.errors import FallbackWarning
+
+_BUILT = "this model computes with its attention mask, so that is built in full, and may bypass tilewave's attention"
 
 
 class Described(Tensor):
@@ -33,6 +38,7 @@ class Described(Tensor):
 
     def values_now(self) -> Tensor:
         if self.built is None:
+            warnings.warn(_BUILT, FallbackWarning, stacklevel=1)
             self.built = self.build().contiguous()
         return self.built
 

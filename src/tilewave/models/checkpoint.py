@@ -33,6 +33,8 @@ class Checkpoint:
             hint = f"{source}:Q4_K_M or the like" if self._repository else "the file itself"
             raise ModelError(f"{source} has no config.json; for a GGUF model, give {hint}")
         self.description, self.settings = source, self.read_json("config.json")
+        if self.settings.get("quantization_config"):
+            raise ModelError("the weights are quantized; tilewave reads float16, bfloat16 and float32 weights")
         self._homes: dict[str, Any] = {}
 
     @cached_property

@@ -37,8 +37,6 @@ def from_transformers(source: Mapping[str, Any]) -> Config:
     kind = source.get("model_type")
     if kind not in ARCHITECTURES:
         raise ModelError(f"the architecture is {kind!r}; tilewave runs {', '.join(ARCHITECTURES)}")
-    if source.get("quantization_config"):
-        raise ModelError("the weights are quantized; tilewave reads float16, bfloat16 and float32 weights")
     if source.get("hidden_act", "silu") != "silu":
         raise ModelError(f"the activation is {source['hidden_act']!r}; tilewave runs 'silu'")
 

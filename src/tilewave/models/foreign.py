@@ -100,8 +100,6 @@ def _load(checkpoint: Checkpoint, kind: Any, device: torch.device, dtype: torch.
             f"the architecture is {kind!r:.60}; tilewave runs {_OWN}, and the causal language models of "
             f"transformers {transformers.__version__} that let it replace their attention"
         )
-    if checkpoint.settings.get("quantization_config"):
-        raise ModelError("the weights are quantized; tilewave reads float16, bfloat16 and float32 weights")
     if "transformers_weights" in checkpoint.settings:  # which could name a pickle
         raise ModelError("config.json names its own weight file; tilewave reads only model.safetensors and its shards")
     config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False, local_files_only=True)

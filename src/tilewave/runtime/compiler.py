@@ -5,6 +5,7 @@ A launch is compiled by the same function whether its GPU is present or not, so 
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -118,9 +119,16 @@ def _patch_language_once() -> None:
     interpreter.InterpretedFunction.__call__ = call_directly
 
 
+def _skip_unread_checks() -> None:
+    """The interpreter spends half its time on overflow checks, whose verdict it drops unless it is debugging."""
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
 if hasattr(code_generator, "set_iterable_path"):
     _mend_nested_constants()
 if INTERPRETING:
     _patch_language_once()
+    _skip_unread_checks()
     if VERSION.startswith("3.6"):
         _mend_loop_bounds()

@@ -28,7 +28,7 @@ def available(case: AttentionCase, trial: Trial, device: torch.device) -> dict[s
         if device.type == "cuda":
             kernels |= {"cuDNN": SDPBackend.CUDNN_ATTENTION, "efficient": SDPBackend.EFFICIENT_ATTENTION}
         peers |= {f"PyTorch SDPA {name}": partial(_sdpa, kernel, case, trial) for name, kernel in kernels.items()}
-    if device.type == "cuda" and find_spec("flashinfer"):
+    if device.type == "cuda" and not any(case.formats) and find_spec("flashinfer"):
         peers |= {f"FlashInfer {name}": partial(_flashinfer, name, case, trial) for name in ("fa2", "fa3")}
     return peers
 

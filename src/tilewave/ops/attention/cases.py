@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewave.formats.qtensor import QTensor, each_plane, quantize
+from tilewave.formats.table import named
 from tilewave.ops.attention import attention, paged_attention, reference, varlen_attention
 from tilewave.ops.attention.problem import Layout
 from tilewave.ops.case import Random, Trial, nmse
@@ -67,11 +68,14 @@ class AttentionCase:
 
     @property
     def bytes_moved(self) -> int:
-        both = self.size + (self.value_size or self.size)
-        queries, keys = map(sum, zip(*self.lengths, strict=True))
-        return self.dtype.itemsize * (
-            queries * self.heads * both + keys * self.kv_heads * (self.size if self.latent else both)
+        sizes = self.size, self.value_size or self.size
+        k_row, v_row = (
+            size // named(name).block * named(name).size if name else size * self.dtype.itemsize
+            for size, name in zip(sizes, self.formats, strict=True)
         )
+        queries, keys = map(sum, zip(*self.lengths, strict=True))
+        cached = keys * self.kv_heads * (k_row if self.latent else k_row + v_row)
+        return queries * self.heads * sum(sizes) * self.dtype.itemsize + cached
 
     def build(self, device: torch.device) -> Trial:
         random = Random(device, self.seed)

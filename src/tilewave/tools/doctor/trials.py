@@ -13,6 +13,8 @@ from tilewave.ops.cache.cases import WriteCase
 from tilewave.ops.case import Case
 from tilewave.ops.linear.cases import LinearCase
 from tilewave.ops.merge.cases import MergeCase
+from tilewave.ops.recurrent.cases import RecurrenceCase
+from tilewave.ops.recurrent.problem import RULES
 from tilewave.ops.rope import Rope
 from tilewave.ops.rope.cases import RopeCase
 from tilewave.runtime import arguments
@@ -30,7 +32,7 @@ def results() -> Iterator[tuple[str, Any]]:
     cases: dict[str, Case] = {f"attention {name}": case for name, case in timed.items()}
     cases["paged_attention"] = replace(prefill, layout="paged", lengths=((1, 900), (200, 300)))
     others: list[Case] = [RopeCase((5, 8, 64), Rope(64), dtype), WriteCase(), WriteCase(Rope(64)), MergeCase((5, 20))]
-    others.append(LinearCase("q4_K", 16))
+    others += [LinearCase("q4_K", 16), *map(RecurrenceCase, RULES)]
     cases |= {case.op: case for case in others}
     listed = [Listed(name, case.op, case) for name, case in cases.items()]
 
