@@ -27,7 +27,7 @@ def built_in(device: torch.device) -> Suite:
     if device.type == "cuda":
         suite = read(Path(__file__).with_name("suite.json"))
         for format in ("q8_0", "q4_0", "f8_e4m3"):
-            suite[f"b64-4k-{format}"] = replace(suite["b64-4k"], formats=(format, format))  # type: ignore[call-arg]
+            suite[f"b64-4k-{format}"] = replace(suite["b64-4k"], formats=(format, format))  # type: ignore[arg-type]
         suite["rope-8k"] = RopeCase((8192, 40, 128), Rope(128), torch.bfloat16)
         for rule in RULES:
             suite[f"{rule}-b64"] = RecurrenceCase(rule, (64, 1, 32, 128), torch.bfloat16)
