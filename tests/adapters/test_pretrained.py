@@ -68,3 +68,8 @@ def test_run_takes_this_route_for_another_architecture_and_says_so():
     )
     for tokens in eager.generate(**batches(name, "left")[1], max_new_tokens=6, do_sample=False):
         assert tokenizer.decode(tokens[-6:]) in result.stdout
+
+
+def test_an_encoder_cannot_be_loaded_to_generate():
+    with pytest.raises(tw.TilewaveError, match="is it an encoder"):
+        tw.load("google-bert/bert-base-uncased")

@@ -36,7 +36,7 @@ class Config:
 def from_transformers(source: Mapping[str, Any]) -> Config:
     kind = source.get("model_type")
     if kind not in ARCHITECTURES:
-        raise ModelError(f"the architecture is {kind!r}; tilewave runs {', '.join(ARCHITECTURES)}")
+        raise ModelError(f"the architecture is {kind!r}; tilewave's decoder runs {', '.join(ARCHITECTURES)}")
     if source.get("hidden_act", "silu") != "silu":
         raise ModelError(f"the activation is {source['hidden_act']!r}; tilewave runs 'silu'")
 

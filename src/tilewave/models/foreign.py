@@ -33,17 +33,16 @@ class Foreign:
         except Exception as error:  # each architecture checks its config and weights in its own way
             cause = " ".join(str(error).split())[:300]
             raise ModelError(f"transformers cannot load {checkpoint.description}: {cause}") from None
-        warnings.warn(
-            f"the decoder lacks {kind!r}, so this model runs in transformers, with tilewave's attention",
-            FallbackWarning,
-            stacklevel=4,
-        )
         self._text = self._model.config.get_text_config()
         self.vocabulary: int = self._model.get_input_embeddings().num_embeddings
         self.trained_context: int = getattr(self._text, "max_position_embeddings", None) or 2048
         parameters = inspect.signature(self._model.forward).parameters
         self._cache_name = "cache" if "cache" in parameters else "past_key_values"  # transformers renamed it
         self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
+        if self.advance([0], None)[1] is None:
+            raise ModelError(f"{checkpoint.description} keeps no cache, so it cannot generate; is it an encoder?")
+        route = f"the decoder lacks {kind!r}, so this model runs in transformers, with tilewave's attention"
+        warnings.warn(route, FallbackWarning, stacklevel=4)
 
     @torch.no_grad()
     def logits(self, tokens: list[int]) -> Tensor:
@@ -54,7 +53,7 @@ class Foreign:
         """The logits after the last of some new tokens, and the cache that then holds them."""
         ids = torch.tensor([tokens], device=self.device)
         result = self._model(ids, use_cache=True, **{self._cache_name: cache}, **self._last_only)
-        return result.logits[0, -1].float(), result[self._cache_name]
+        return result.logits[0, -1].float(), result.get(self._cache_name)
 
     def backend(self) -> str:
         text = self._text
@@ -75,8 +74,7 @@ class Sequences:
         self.tokens: list[list[int]] = [[] for _ in limits]
 
     def warm_up(self, prompts: Sequence[Sequence[int]]) -> None:
-        if self._network.device.type == "cuda":  # where the first pass compiles the kernels
-            self._network.advance(prompts[0][:2], None)
+        """Nothing is left to do: the trial pass at loading compiled the kernels."""
 
     def last_logits(self, prompts: Sequence[Sequence[int]]) -> Tensor:
         rows = {}
