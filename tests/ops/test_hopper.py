@@ -9,7 +9,7 @@ from support import DEVICE, assert_passes
 from tilewave import target
 from tilewave.ops.attention.cases import AttentionCase
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("_on_sm_90")]
 
 VARIANTS = [
     {"layout": "dense", "size": 64},
@@ -31,12 +31,21 @@ VARIANTS = [
 ]
 
 
+@pytest.fixture(scope="module")
+def _on_sm_90():
+    if target.architecture(DEVICE.index) != "sm_90":
+        pytest.skip("needs sm_90")
+
+
+def test_a_quantized_cache_past_2_to_the_32_bytes():
+    case = AttentionCase("paged", ((1, 900), (2, 333)), size=128, fp8="kv", spare_pages=2**20 + 2**18, poisoned=False)
+    assert_passes(case, "hopper")
+
+
 @pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: f"{variant['layout']}-{variant['size']}")
 @settings(max_examples=30)
 @given(data=st.data())
 def test_random_batches(variant, data):
-    if target.architecture(DEVICE.index) != "sm_90":
-        pytest.skip("needs sm_90")
     draw, queries, edge = data.draw, st.sampled_from([1, 0, 2, 9, 64, 333, 700]), st.just(-1) | st.integers(0, 900)
     keys = st.integers(1, 2500)
     if variant["layout"] == "dense":
