@@ -49,6 +49,8 @@ def python(*arguments, stdin="", **environment):
     inherited = {
         name: value for name, value in os.environ.items() if name not in ("TRITON_INTERPRET", "GITHUB_ACTIONS")
     }
+    if "PYTHONPATH" in environment.keys() & inherited.keys():
+        environment["PYTHONPATH"] += os.pathsep + inherited["PYTHONPATH"]
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, input=stdin, capture_output=True, text=True, env=inherited | environment)
 
