@@ -1,6 +1,9 @@
 """The ops under torch.compile."""
 
+import re
+from ast import literal_eval
 from dataclasses import replace
+from math import prod
 
 import pytest
 import torch
@@ -72,8 +75,9 @@ def test_one_graph_is_right_and_its_operator_passes_opcheck(case):
 
     trial = replace(case, poisoned=False).build(DEVICE) if case.op == "attention" else case.build(DEVICE)
     torch.compile(trial.function, fullgraph=True, backend=recording)(*trial.args, **trial.kwargs)
-    [(operator, args)] = recorder.calls
-    torch.library.opcheck(operator, tree_map_only(torch.Tensor, torch.nan_to_num, args))  # NaN would count as changed
+    assert recorder.calls
+    for operator, args in recorder.calls:
+        torch.library.opcheck(operator, tree_map_only(torch.Tensor, torch.nan_to_num, args))  # NaN counts as changed
 
 
 def step(q, k, v, positions, spec, caches, slots, table, lengths, offsets):
@@ -87,27 +91,30 @@ def step_inputs(tokens, caches):
     return q, k, v, places, tw.Rope(64), caches, places + 16, ints(1, 2)[None], ints(tokens), ints(0, tokens)
 
 
-@pytest.mark.parametrize(
-    "new_caches",
-    [
-        lambda: zeros(2, 997, 16, 3, 64),
-        lambda: [tw.QTensor.zeros((997, 16, 3, 64), name, device=DEVICE) for name in ("q8_0", "f8_e4m3")],
-    ],
-    ids=["halves of one tensor", "quantized"],
-)
+def contents(caches):
+    return [cache.to_ggml() if isinstance(cache, tw.QTensor) else cache for cache in caches]
+
+
+CACHES = {
+    "one input, a layer of many": lambda: zeros(3, 2, 997, 16, 3, 64)[1],
+    "two inputs of one storage": lambda: list(zeros(2, 997, 16, 3, 64)),
+    "quantized": lambda: [tw.QTensor.zeros((997, 16, 3, 64), name, device=DEVICE) for name in ("q8_0", "f8_e4m3")],
+}
+
+
+@pytest.mark.parametrize("new_caches", CACHES.values(), ids=CACHES)
 def test_a_step_compiles_once_and_does_not_copy_the_cache(new_caches):
     compiled = torch.compile(step, fullgraph=True, dynamic=True)
     for tokens in (5, 9, 31):
-        inputs, expected = step_inputs(tokens, new_caches()), step(*step_inputs(tokens, new_caches()))
+        inputs, eager_inputs = (step_inputs(tokens, new_caches()) for _ in range(2))
         with torch.compiler.set_stance("default" if tokens == 5 else "fail_on_recompile"):
-            assert torch.equal(compiled(*inputs), expected)
-    assert tw.paged_attention(inputs[0], *inputs[5], *inputs[7:]).any()  # the caller's caches were written
+            assert torch.equal(compiled(*inputs), step(*eager_inputs))
+    assert all(map(torch.equal, contents(inputs[5]), contents(eager_inputs[5])))
 
     torch.compiler.reset()
     _, [code] = run_and_get_code(torch.compile(step, fullgraph=True, dynamic=False), *inputs)
-    allocations = [line for line in code.splitlines() if "= empty_strided_" in line and "_dynamo" not in line]
-    assert allocations
-    assert not [line for line in allocations if "997" in line or str(997 * 16 * 3 * 64) in line]
+    shapes = [literal_eval(shape) for shape in re.findall(r"= empty_strided_\w+\((\(.*?\))", code)]
+    assert 0 < max(map(prod, shapes)) <= inputs[0].numel()
 
 
 @pytest.mark.gpu

@@ -83,7 +83,9 @@ class Compiled:
 
         def fake(**arguments: Any) -> Any:
             if any(arguments[own] is not None for own in written):
-                _mend_view_offsets()
+                from tilewave.runtime.inductor import mend_view_offsets  # which takes seconds to import
+
+                mend_view_offsets()
             return allocate(**arguments)
 
         torch.library.register_fake(f"tilewave::{name}", self._flat(fake), lib=_LIBRARY)
@@ -121,15 +123,6 @@ class Compiled:
             return tuple(results) if len(results) > 1 else results[0] if results else None
 
         return call
-
-
-def _mend_view_offsets() -> None:
-    """Inductor reads a view's symbolic offset as 0, so a write to `cache[1]` would land in `cache[0]`."""
-    from torch._inductor import lowering
-
-    offset = torch.ops.aten.sym_storage_offset.default
-    if offset not in lowering.lowerings or offset in lowering.fallbacks:
-        lowering.lowerings[offset] = lambda view: lowering.sym_size(view, 0)  # which is whatever the trace recorded
 
 
 def _detached(part: Any, wanting: list[Tensor]) -> Any:

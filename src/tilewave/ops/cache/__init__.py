@@ -3,6 +3,7 @@
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from tilewave.errors import InvalidValueError
 from tilewave.formats.qtensor import Stored, unwrapped
 from tilewave.ops.cache import eager
 from tilewave.ops.cache.problem import Write, check, check_values
@@ -33,7 +34,8 @@ def write_kv(
     `slots` [T] holds page * page_size + offset, or -1 to skip a token. v and v_cache are None for a latent cache.
     """
     if is_dynamo_compiling():
-        _COMPILED_WRITE(k, v, k_cache, v_cache, slots, k_scale, v_scale, backend)
+        _COMPILED_WRITE(k, None, k_cache, None, slots, k_scale, 1.0, backend)
+        _write_v_apart(v, v_cache, slots, v_scale, backend)
         return
     _write(_WRITE, {"k": k, "slots": slots}, v, k_cache, v_cache, None, k_scale, v_scale, backend)
 
@@ -55,9 +57,20 @@ def rope_and_write_kv(
     """Rotate q and k, store k and v as `write_kv` does, and return the rotated q. No input changes but the caches."""
     if is_dynamo_compiling():
         place_table(spec, q)
-        return _COMPILED_ROPE_AND_WRITE(q, k, v, positions, spec, k_cache, v_cache, slots, k_scale, v_scale, backend)
+        _write_v_apart(v, v_cache, slots, v_scale, backend)
+        return _COMPILED_ROPE_AND_WRITE(q, k, None, positions, spec, k_cache, None, slots, k_scale, 1.0, backend)
     tensors = {"q": q, "k": k, "slots": slots, "positions": positions, "table": table_for(spec, q)}
     return _write(_ROPE_AND_WRITE, tensors, v, k_cache, v_cache, spec, k_scale, v_scale, backend)["out"]
+
+
+def _write_v_apart(
+    v: Tensor | None, v_cache: Stored | None, slots: Tensor, v_scale: float | Tensor, backend: str | None
+) -> None:
+    """If one operator writes two inputs that share a storage, as K and V caches often do, Inductor copies one."""
+    if (v is None) != (v_cache is None):
+        raise InvalidValueError("v and v_cache come together, or are both None for a latent cache")
+    if v is not None:
+        _COMPILED_WRITE(v, None, v_cache, None, slots, v_scale, 1.0, backend)
 
 
 def _write(
