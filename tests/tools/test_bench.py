@@ -37,7 +37,8 @@ def test_a_sweep_has_llama_benchs_fields(folder):
     for row in rows:
         assert {name: type(row[name]) for name in LLAMA_BENCH} == {name: type(v) for name, v in LLAMA_BENCH.items()}
         rates = [1e9 * (row["n_prompt"] + row["n_gen"]) / sample for sample in row["samples_ns"]]
-        assert (row["avg_ts"], row["stddev_ts"]) == pytest.approx((statistics.mean(rates), statistics.stdev(rates)))
+        assert row["avg_ts"] == round(statistics.fmean(rates), 6)  # llama-bench prints six decimals
+        assert row["stddev_ts"] == round(statistics.stdev(rates), 6)
         assert (len(rates), row["type_k"], row["tilewave_backend"] == "plain") == (3, "q8_0", not row["flash_attn"])
 
 
