@@ -10,6 +10,7 @@ import torch
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 VECTORS = Path(os.environ.get("TILEWAVE_VECTORS") or Path(__file__).with_name("vectors"))
+LLAMA_CPP = Path(os.environ["TILEWAVE_LLAMA_CPP"]) if "TILEWAVE_LLAMA_CPP" in os.environ else None
 
 
 def vector_cases(family):

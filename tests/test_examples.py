@@ -3,9 +3,12 @@ import re
 from pathlib import Path
 
 import pytest
+from serving import serving
 from support import python, torchrun
+from tiny import typist
 
 ROOT = Path(__file__).parents[1]
+CLIENT = ROOT / "examples/server_speed.py"
 OUTPUTS = {
     "transformers_model.py": "One, two, three, four, five, ",
     "continuous_batching.py": "All 6 requests match",
@@ -14,7 +17,7 @@ OUTPUTS = {
 }
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(set(ROOT.glob("examples/*.py")) - {CLIENT}), ids=lambda path: path.stem)
 def test_example(path):
     model = [os.environ["TILEWAVE_TEST_MODEL"]] if "TILEWAVE_TEST_MODEL" in os.environ else []
     result = (torchrun if "torchrun" in path.read_text() else python)(path, *model)
@@ -22,7 +25,31 @@ def test_example(path):
     assert OUTPUTS[path.name] in result.stdout
 
 
-def test_the_readmes_example(capsys):
-    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    exec(code, {})
-    assert re.match(r"attention: \w+ back end", capsys.readouterr().out)
+def test_the_client_that_times_a_server(tmp_path):
+    typist(tmp_path)
+    with serving(tmp_path) as server:
+        sizes = "--clients", 3, "--prompt", 20, "--reply", 5, "--prefix", 64, "--repeats", 1
+        result = python(CLIENT, f"{server.url}/v1", *sizes)
+    assert result.returncode == 0, result.stderr
+    assert "3 clients: 15 tokens generated" in result.stdout
+    assert re.findall(r"a (\w+) prefix.* (\d+) tokens cached", result.stdout) == [("new", "0"), ("repeated", "64")]
+
+
+def examples_of(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+
+
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if examples_of(page)]
+PRINTED = {"README": " back end", "api": "gfx1151", "models": "Paris"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_python_of_a_page(page, request):
+    code = examples_of(page)
+    if "SmolLM2" in code:
+        if "TILEWAVE_TEST_MODEL" in os.environ:
+            pytest.skip("a copy may have fewer layers, and know less")
+        code = code.replace('"HuggingFaceTB/SmolLM2-135M-Instruct"', repr(str(request.getfixturevalue("smollm"))))
+    result = python("-c", code)
+    assert result.returncode == 0, result.stderr
+    assert PRINTED.get(page.stem, "") in result.stdout

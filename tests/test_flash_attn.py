@@ -40,6 +40,18 @@ def test_packed_forms_agree():
     assert nmse(out, want) < 1e-6
 
 
+@pytest.mark.parametrize("paged", [False, True])
+@pytest.mark.parametrize("size", [36, 64])
+def test_rows_after_the_last_sequence_see_no_key(size, paged, monkeypatch):
+    q, offsets = randn(12, 4, size), ints(0, 3, 8)
+    k, table = (randn(2, 8, 2, size), ints([1], [0])) if paged else (randn(12, 2, size), None)
+    empty = torch.empty
+    monkeypatch.setattr(torch, "empty", lambda *shape, **options: empty(*shape, **options).fill_(7))
+    out, lse, _ = fa.flash_attn_varlen_func(q, k, k, offsets, offsets, 5, 5, return_attn_probs=True, block_table=table)
+    assert (out.any(2).all(1).tolist(), bool(out[8:].any())) == ([True] * 8 + [False] * 4, False)
+    assert (lse == torch.inf).tolist() == [[False] * 8 + [True] * 4] * 4
+
+
 @pytest.mark.parametrize("interleaved", [True, False])
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize("addressing", ["plain", "indices", "pages"])

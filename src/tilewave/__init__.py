@@ -11,14 +11,16 @@ from tilewave.errors import TilewaveError
 
 if TYPE_CHECKING:
     from tilewave.adapters.transformers import register_transformers
+    from tilewave.flash_attn._registration import register_flash_attn
     from tilewave.formats.qtensor import QTensor, quantize
-    from tilewave.models.loading import load
-    from tilewave.models.model import Model
+    from tilewave.loading import load
+    from tilewave.model import Model
     from tilewave.ops.attention import attention, paged_attention, varlen_attention
     from tilewave.ops.cache import rope_and_write_kv, write_kv
+    from tilewave.ops.experts import expert_linear
     from tilewave.ops.linear import linear
     from tilewave.ops.merge import merge_attention
-    from tilewave.ops.recurrent import gated_linear_attention, rwkv6, rwkv7
+    from tilewave.ops.recurrent import gated_delta_rule, gated_linear_attention, rwkv6, rwkv7
     from tilewave.ops.rope import Rope, rope
     from tilewave.runtime.dispatch import explain
 
@@ -30,13 +32,16 @@ __all__ = [
     "Rope",
     "TilewaveError",
     "attention",
+    "expert_linear",
     "explain",
+    "gated_delta_rule",
     "gated_linear_attention",
     "linear",
     "load",
     "merge_attention",
     "paged_attention",
     "quantize",
+    "register_flash_attn",
     "register_transformers",
     "rope",
     "rope_and_write_kv",
@@ -48,14 +53,16 @@ __all__ = [
 
 _HOMES = {
     "adapters.transformers": ("register_transformers",),
+    "flash_attn._registration": ("register_flash_attn",),
     "formats.qtensor": ("QTensor", "quantize"),
-    "models.loading": ("load",),
-    "models.model": ("Model",),
+    "loading": ("load",),
+    "model": ("Model",),
     "ops.attention": ("attention", "paged_attention", "varlen_attention"),
     "ops.cache": ("rope_and_write_kv", "write_kv"),
+    "ops.experts": ("expert_linear",),
     "ops.linear": ("linear",),
     "ops.merge": ("merge_attention",),
-    "ops.recurrent": ("gated_linear_attention", "rwkv6", "rwkv7"),
+    "ops.recurrent": ("gated_delta_rule", "gated_linear_attention", "rwkv6", "rwkv7"),
     "ops.rope": ("Rope", "rope"),
     "runtime.dispatch": ("explain",),
 }

@@ -16,7 +16,7 @@ from tilewave.errors import InvalidValueError
 from tilewave.formats.qtensor import Stored
 from tilewave.ops import attention as local
 from tilewave.ops.merge import merge_attention
-from tilewave.runtime.dispatch import explain
+from tilewave.runtime.dispatch import check_call, portable
 
 __all__ = ["attention", "paged_attention"]
 
@@ -31,7 +31,7 @@ def attention(
     **options: Any,
 ) -> Any:
     """As `tw.attention`. `seq_lens` and `mask` cover this rank's keys; positions count through the whole sequence."""
-    explain(local.attention, q, k, v, seq_lens=seq_lens, **options)  # bad input raises before any rank is waited for
+    check_call(local.attention, q, k, v, seq_lens=seq_lens, **options)  # before any rank is waited for
     lengths = torch.full((len(q),), k.shape[1], device=q.device) if seq_lens is None else seq_lens
     return _across(group, partial(local.attention, q, k, v, seq_lens=seq_lens), q.shape[1], lengths, options)
 
@@ -49,7 +49,7 @@ def paged_attention(
 ) -> Any:
     """As `tw.paged_attention`, with this rank's own pages, table and lengths."""
     arguments = (q, k_cache, v_cache, block_table, seq_lens, cu_seqlens_q)
-    explain(local.paged_attention, *arguments, **options)
+    check_call(local.paged_attention, *arguments, **options)
     queries = 1 if cu_seqlens_q is None else cu_seqlens_q.diff()
     return _across(group, partial(local.paged_attention, *arguments), queries, seq_lens, options)
 
@@ -71,8 +71,7 @@ def _across(
     sinks, wants_lse, out = options.pop("sinks", None), options.pop("return_lse", False), options.pop("out", None)
 
     outs, lses = (_gathered(part, group) for part in attend(**options, return_lse=True))
-    backend = "triton" if options.get("backend") == "hopper" else options.get("backend")
-    merged, lse = merge_attention(outs, lses, sinks=sinks, backend=backend)
+    merged, lse = merge_attention(outs, lses, sinks=sinks, backend=portable(options.get("backend")))
     merged = merged if out is None else out.copy_(merged)
     return (merged, lse) if wants_lse else merged
 

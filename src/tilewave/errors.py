@@ -25,6 +25,14 @@ class OutOfMemoryError(TilewaveError, MemoryError):
     """A model or its cache does not fit on the device."""
 
 
+class NumericalError(TilewaveError, ArithmeticError):
+    """A model's logits are not finite."""
+
+
+class IgnoredWarning(UserWarning):
+    """Something that was given has no effect, such as a tensor of a checkpoint."""
+
+
 class FallbackWarning(UserWarning):
     """A slower path serves, such as the `torch` back end on a GPU."""
 

@@ -70,6 +70,8 @@ def test_run_takes_this_route_for_another_architecture_and_says_so():
         assert tokenizer.decode(tokens[-6:]) in result.stdout
 
 
-def test_an_encoder_cannot_be_loaded_to_generate():
+def test_an_encoder_cannot_be_loaded_to_generate(tmp_path):
+    config = transformers.BertConfig(hidden_size=96, intermediate_size=96, num_hidden_layers=1)
+    transformers.BertForMaskedLM(config).save_pretrained(tmp_path)
     with pytest.raises(tw.TilewaveError, match="is it an encoder"):
-        tw.load("google-bert/bert-base-uncased")
+        tw.load(tmp_path)

@@ -66,11 +66,13 @@ def test_many_ties_encode_as_the_gguf_package_does(format, backend):
 def test_linear(format, backend):
     arrays, weight = vector(format)
     weight, want = weight[:8], arrays["out"][:8].double()
-    if backend == "triton" and not FORMATS[format.lower()].fused:
+    if backend == "triton" and format in ("f32", "f16", "bf16"):
         with pytest.raises(tw.TilewaveError, match="no fused kernel"):
             tw.linear(randn(1, weight.shape[1]), weight, backend=backend)
         return
-    for rows, limit in ((1, 2e-4), (7, 1e-6)):
+    for rows, limit in ((1, 2e-4), (2, 1e-6), (7, 1e-6), (13, 1e-6), (30, 1e-6), (50, 1e-6), (100, 1e-6), (300, 1e-6))[
+        : None if DEVICE.type == "cuda" else 4
+    ]:
         x = randn(rows, 1, weight.shape[1])
         sizes = want.norm(dim=1)  # one row is far larger, and would leave a single sample to judge by
         assert nmse(tw.linear(x, weight, backend=backend) / sizes, x.double() @ want.T / sizes) < limit

@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support import DEVICE, tilewave
+from support import tilewave
+from tiny import engine_of, fed
 
 import tilewave as tw
-from tilewave.errors import FallbackWarning
-from tilewave.models import engine, loading, memory
-from tilewave.models.gguf import vocabulary
+from tilewave.checkpoints.gguf import vocabulary
+from tilewave.errors import IgnoredWarning
 from tilewave.ops.case import nmse
+from tilewave.runtime import memory
 
 gguf = pytest.importorskip("gguf")
 Type = gguf.GGMLQuantizationType
@@ -83,26 +84,24 @@ def test_logits(kind, backend, tmp_path):
 def test_the_fused_decode_step(kind, backend, tmp_path):
     want = logits_of(write(tmp_path / "m.gguf", kind))
     model = tw.load(tmp_path / "m.gguf", dtype="float16", backend=backend)
-    running = engine.Engine(model._network.decoder, model._network.caching, [70])
-    got = [running.last_logits([TOKENS[:66]]), *(running.decode([token]).clone() for token in TOKENS[66:])]
-    assert nmse(torch.cat(got), want[65:]) < 2e-3  # nine products in a row each round their input to 8 bits
+    (got,) = fed(engine_of(model), [TOKENS], prompts=[66])
+    assert nmse(got[65:], want[65:]) < 2e-3  # nine products in a row each round their input to 8 bits
 
 
 def test_weights_stay_packed_on_a_cpu_that_lacks_room(tmp_path, monkeypatch):
     want = logits_of(write(tmp_path / "m.gguf"))
-    monkeypatch.setattr(loading, "available", lambda device: 1000)
+    monkeypatch.setattr(memory, "available", lambda device: 400_000)
     model = tw.load(tmp_path / "m.gguf", device="cpu")
-    assert [weight.format for weight in model._network.decoder.layers[0].qkv.weights] == ["q4_0", "q8_0"]
+    assert [weight.format for weight in model._runner.decoder.blocks[0].mixer.qkv.weights] == ["q4_0", "q8_0"]
     assert nmse(model.logits(TOKENS), want) < 1e-10
     monkeypatch.setattr(memory, "available", lambda device: 1000)
     with pytest.raises(MemoryError, match=r"the model needs .* more quantized"):
         tw.load(tmp_path / "m.gguf", device="cpu")
 
 
-def test_a_format_without_a_kernel_says_so(tmp_path):
+def test_ternary_weights(backend, tmp_path):
     want = logits_of(write(tmp_path / "m.gguf", types={"down_proj": Type.TQ1_0}))
-    with pytest.warns(FallbackWarning, match="tq1_0 has no fused kernel"):
-        assert nmse(tw.load(tmp_path / "m.gguf", dtype="float32").logits(TOKENS), want) < 1e-10
+    assert nmse(tw.load(tmp_path / "m.gguf", dtype="float32", backend=backend).logits(TOKENS), want) < 1e-10
 
 
 def test_shards(tmp_path):
@@ -113,23 +112,6 @@ def test_shards(tmp_path):
         tw.load(tmp_path / "m-00001-of-00003.gguf")
     with pytest.raises(tw.TilewaveError, match="one of 3 shards"):
         tw.load((tmp_path / "m-00001-of-00003.gguf").rename(tmp_path / "renamed.gguf"))
-
-
-def test_a_repository_and_a_quant(tmp_path, monkeypatch):
-    from huggingface_hub.utils import filter_repo_objects
-
-    listed = ["m-Q8_0.gguf", "m-q4_0.gguf", "m-IQ4_0.gguf", "m-Q4_0_4_4.gguf", "mmproj-Q4_0.gguf"]
-    want, fetched = logits_of(write(tmp_path / "m-q4_0.gguf")), []
-
-    def download(repository, **patterns):
-        fetched.append((repository, *filter_repo_objects(listed, **patterns)))
-        return tmp_path
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    assert nmse(tw.load("someone/m-GGUF:Q4_0", dtype="float32").logits(TOKENS), want) < 1e-10
-    assert fetched == [("someone/m-GGUF", "m-q4_0.gguf")]
-    with pytest.raises(tw.TilewaveError, match="no GGUF file whose name ends in Q2_K"):
-        tw.load("someone/m-GGUF:Q2_K")
 
 
 def spliced(data, marker, skip, new):
@@ -151,7 +133,12 @@ DAMAGE = {
     "architecture is 'mamba'": lambda data: data.replace(b"llama", b"mamba"),
     "lack model.layers.1.mlp.up_proj": lambda data: data.replace(b"blk.1.ffn_up", b"blk.1.ffn_xx"),
     "cannot use: 'model.layers.1": lambda data: spliced(data, b"block_count", 4, b"\1"),
-    "num_hidden_layers": lambda data: spliced(data, b"block_count", 4, b"\xff\xff\xff"),
+    "block_count is": lambda data: spliced(data, b"block_count", 4, b"\xff\xff\xff"),
+    "misaligned, or overlaps": lambda data: spliced(data, b"blk.0.attn_k.weight", 24, b"\1"),
+    "'blk.0.attn_k.weight' is misaligned": lambda data: spliced(
+        data, b"blk.0.attn_k.weight", 24, struct.pack("<Q", 96)
+    ),
+    "'blk.1.ffn_gate.weight' twice": lambda data: data.replace(b"blk.0.ffn_gate", b"blk.1.ffn_gate"),
     "has shape": lambda data: spliced(data, b"feed_forward_length", 4, b"\0\0\0\x10"),
 }
 
@@ -165,6 +152,7 @@ def test_damaged_files(words, tmp_path):
         tw.load(path)
 
 
+@pytest.mark.filterwarnings("ignore::tilewave.errors.IgnoredWarning")
 def test_any_damage_to_the_header_is_a_clear_error_or_none(tmp_path):
     path, source = tmp_path / "m.gguf", np.random.default_rng(0)
     write(path, "qwen2")
@@ -187,15 +175,51 @@ def test_cache_formats(formats, limit, backend, tmp_path):
     assert 1e-9 < nmse(model.logits(TOKENS), want) < limit
 
 
-def test_rotation_saves_keys_with_an_outlier_channel(backend):
-    from tilewave.models import kv
+@pytest.mark.parametrize(("format", "projection"), [("k_format", "k_proj"), ("v_format", "v_proj")])
+def test_rotation_saves_heads_with_an_outlier_channel(format, projection, backend, tmp_path):
+    """A bias makes a channel large that nothing reads. Unrotated, its block's other values are rounded coarsely."""
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(**SIZES | {"head_dim": 128, "num_hidden_layers": 1}, attention_bias=True)
+    config.rope_parameters["rope_theta"] = 1e30
+    model = transformers.LlamaForCausalLM(config).requires_grad_(False)
+    attention = model.model.layers[0].self_attn
+    for name in ("q_proj", "k_proj", "v_proj", "o_proj"):
+        getattr(attention, name).weight.normal_(std=0.125)
+    getattr(attention, projection).bias[31::32] = 14
+    attention.q_proj.weight[31::32] = attention.o_proj.weight[:, 31::32] = 0
+    model.save_pretrained(tmp_path)
+    got = tw.load(tmp_path, dtype="float32", backend=backend, **{format: "q4_0"}).logits(TOKENS)
+    assert nmse(got, logits_of(model)) < 0.05  # unrotated: 0.12 and 0.19
 
-    mixer = kv.Caching.of([kv.cache_format("", "q4_0"), None], 64, torch.float16, DEVICE).k_mixer
-    q, k, v = (torch.zeros(1, tokens, 1, 64, dtype=torch.float16, device=DEVICE) for tokens in (1, 2, 2))
-    q[..., 1:32], k[..., 0], k[:, 0, :, 1:32], k[:, 1, :, 1:32], v[:, 0], v[:, 1] = 0.5, 64, 1, -1, 1, -1
-    assert tw.attention(q, tw.quantize(k, "q4_0"), v, backend=backend).max() == 0
-    rotated = tw.attention(q @ mixer, tw.quantize(k @ mixer, "q4_0"), v, backend=backend)
-    assert rotated.max().item() == pytest.approx(0.959, abs=0.015)
+
+def test_q_k_and_v_in_one_tensor(tmp_path):
+    def fuse(writer):
+        tensors = writer.tensors[0]
+        for layer in range(2):
+            parts = [tensors.pop(f"blk.{layer}.attn_{part}.weight").tensor for part in "qkv"]
+            writer.add_tensor(f"blk.{layer}.attn_qkv.weight", np.concatenate(parts), raw_dtype=Type.Q4_0)
+
+    want = logits_of(write(tmp_path / "m.gguf", types={}, change=fuse))
+    assert nmse(tw.load(tmp_path / "m.gguf", dtype="float32").logits(TOKENS), want) < 1e-10
+
+
+@pytest.mark.parametrize(
+    ("setting", "key", "value"),
+    [("truncate", "truncate", False), ("attention_factor", "attn_factor", 1.5), ("beta_fast", "beta_fast", 4.0)],
+)
+def test_yarns_settings(setting, key, value, tmp_path, monkeypatch):
+    def add(writer):
+        (writer.add_bool if value is False else writer.add_float32)(f"qwen2.rope.scaling.yarn_{key}", value)
+
+    monkeypatch.setitem(ROPES, "qwen2", YARN | {setting: value})
+    want = logits_of(write(tmp_path / "m.gguf", "qwen2", change=add))
+    assert nmse(tw.load(tmp_path / "m.gguf", dtype="float32").logits(TOKENS), want) < 1e-10
+
+
+def test_a_key_that_nothing_reads_is_named(tmp_path):
+    write(tmp_path / "m.gguf", change=lambda writer: (writer.add_logit_scale(0.5), writer.add_causal_attention(True)))
+    with pytest.warns(IgnoredWarning, match=r"m\.gguf: logit_scale$"):
+        tw.load(tmp_path / "m.gguf")
 
 
 TEXTS = ["Hello, world!  It's 12345 o'clock.\n\n\tnaïve 東京 🦜", " a  b\r\n", "<|im_start|>user\nHi<|im_end|>\n"]
@@ -230,10 +254,11 @@ def add_sentencepiece(template):
 
 def test_a_sentencepiece_vocabulary_and_the_run_command(tmp_path):
     write(tmp_path / "m.gguf", change=add_sentencepiece("{{ bos_token }}{{ messages[0].content }}"))
-    tokenizer = tw.load(tmp_path / "m.gguf")._tokenizer
-    assert tokenizer.encode("abc abé") == [1, 11, 10, 5, 9, 3, 4]
-    assert tokenizer.encode([{"role": "user", "content": "c</s>"}]) == [1, 5, 8, 2]
-    assert tokenizer.stop_tokens == {2}
+    model = tw.load(tmp_path / "m.gguf")
+    assert model.tokenize("abc abé") == [1, 11, 10, 5, 9, 3, 4]
+    assert model.tokenize("abc</s>", special=False) == [11, 10, 2]
+    assert model.detokenize([1, 11, 10, 5, 9, 3, 4]) == "abc abé"
+    assert model.tokenize([{"role": "user", "content": "c"}]) == [1, 5, 8]
     result = tilewave("run", "-m", tmp_path / "m.gguf", "-p", "abc", "-n", "3", "--mmap", "0", "-ctk", "q8_0")
     assert (result.returncode, "prompt 3 tokens" in result.stderr) == (0, True), result.stderr
 

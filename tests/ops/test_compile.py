@@ -16,6 +16,7 @@ import tilewave as tw
 from tilewave import flash_attn
 from tilewave.ops.attention.cases import AttentionCase
 from tilewave.ops.cache.cases import WriteCase
+from tilewave.ops.experts.cases import ExpertCase
 from tilewave.ops.linear.cases import LinearCase
 from tilewave.ops.merge.cases import MergeCase
 from tilewave.ops.recurrent.cases import RecurrenceCase
@@ -27,6 +28,7 @@ CASES = [
     replace(PAGED, layout="varlen", window=(7, 0), softcap=5.0, sinks=True, scale=0.2, lse=False),
     replace(PAGED, layout="dense", lengths=((9, 25),) * 2, mask="boolean", heads_first=True),
     replace(PAGED, formats=("q8_0", "q5_1"), scales="tensors"),
+    replace(PAGED, tree=9, scales="heads"),
     RopeCase((9, 4, 64), tw.Rope(64, base=777.0, freq_factors=[1.5] * 32)),
     RopeCase((9, 4, 64), tw.Rope(64, mode="mrope", sections=(8, 12, 12)), view=True, in_place=True),
     WriteCase(),
@@ -37,6 +39,11 @@ CASES = [
     RecurrenceCase("gated_linear_attention", state="absent"),
     RecurrenceCase("rwkv6"),
     RecurrenceCase("rwkv7", state="in place"),
+    RecurrenceCase("gated_delta_rule", (2, 5, 2, 32), values=(6, 40)),
+    RecurrenceCase("gated_delta_rule", lengths=(3, 2, 0, 1), slots=(2, -1, 3, 0)),
+    RecurrenceCase("rwkv6", lengths=(3, 0, 1, 4)),
+    ExpertCase("q4_K", 9),
+    ExpertCase("f16", 3, own_inputs=True, bias=False),
 ]
 
 

@@ -9,12 +9,17 @@ from tilewave.ops.attention import cases as attention
 from tilewave.ops.attention import eager, gathered
 from tilewave.ops.cache import cases as cache
 from tilewave.ops.case import nmse
+from tilewave.ops.convolve import cases as convolve
+from tilewave.ops.experts import cases as experts
 from tilewave.ops.linear import cases as linear
 from tilewave.ops.merge import cases as merge
+from tilewave.ops.norm import cases as norm
 from tilewave.ops.recurrent import cases as recurrent
 from tilewave.ops.rope import cases as rope
+from tilewave.ops.route import cases as route
 
-CASES = [case for module in (attention, rope, cache, merge, linear, recurrent) for case in module.conformance()]
+OPS = attention, rope, cache, merge, linear, experts, route, recurrent, convolve, norm
+CASES = [case for module in OPS for case in module.conformance()]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.op}({case.name})")

@@ -46,6 +46,17 @@ def test_the_mask_comes_after_the_cap(backend):
     assert_rows(tw.attention(q, q, filled(1, 100), softcap=1, causal=True, backend=backend), 1, 50.5)
 
 
+def test_a_tree_hides_other_branches_and_no_earlier_key(backend):
+    """After two cached tokens come a root, its two children, and a child of the first."""
+    tree = ints(1, 0, 0, 0, 1, 1, 0, 0, 1, 0, 1, 0, 1, 1, 0, 1).bool().view(4, 4)
+    v = filled(2, 4, 6, 8, 16, 30, *[math.nan] * 10)
+    q, paged = zeros(4, 1, 64), (v * 0, v, ints(0)[None], ints(6))
+    assert_rows(tw.paged_attention(q, *paged, ints(0, 4), tree_mask=tree, backend=backend), 4, 5, 7, 10)
+    packed = q, v[0, :6] * 0, v[0, :6], ints(0, 4), ints(0, 6)
+    assert_rows(tw.varlen_attention(*packed, tree_mask=tree, backend=backend), 4, 5, 7, 10)
+    assert_rows(tw.paged_attention(q[:1], *paged, tree_mask=~tree[:1, :1], backend=backend), 7.2)
+
+
 def test_masked_rows_and_tiles(backend):
     mask, v = zeros(2, 256, dtype=torch.bool), filled(*range(256))
     mask[1, 254:] = True

@@ -12,6 +12,7 @@ from tilewave.ops.attention import reference
 from tilewave.ops.attention.cases import AttentionCase
 from tilewave.ops.cache.cases import WriteCase
 from tilewave.ops.case import nmse
+from tilewave.ops.experts.cases import ExpertCase
 from tilewave.ops.linear.cases import LinearCase
 from tilewave.ops.merge.cases import MergeCase
 from tilewave.ops.recurrent.cases import RecurrenceCase
@@ -30,13 +31,19 @@ EVERY_OP = [
     MergeCase((5, 20)),
     replace(MIXED, formats=("q8_0", "q8_0"), size=128),
     WriteCase(format="q5_1", size=96),
-    *(LinearCase("q4_K", rows) for rows in (1, 37, 70)),
-    *map(RecurrenceCase, ("gated_linear_attention", "rwkv6", "rwkv7")),
+    *(LinearCase("q4_K", rows) for rows in (1, 4, 12, 37, 140)),
+    *map(RecurrenceCase, ("gated_linear_attention", "rwkv6", "rwkv7", "gated_delta_rule")),
+]
+INDEXED = [  # whose indices the `torch` back end reads on the host
+    *(ExpertCase("q4_K", tokens) for tokens in (1, 70)),
+    RecurrenceCase("gated_delta_rule", dtype=torch.float16, lengths=(70, 1, 5), slots=(2, 0, -1)),
 ]
 
 
-@pytest.mark.parametrize("case", EVERY_OP, ids=lambda case: case.op)
+@pytest.mark.parametrize("case", EVERY_OP + INDEXED, ids=lambda case: case.op)
 def test_no_call_waits_for_the_device(case, backend):
+    if backend == "torch" and case in INDEXED:
+        pytest.skip("it is documented to wait")
     trial = case.build(DEVICE)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -113,3 +120,15 @@ def test_falling_back_warns_once(monkeypatch, recwarn):
     for tokens in (123, 124):
         tw.attention(*[randn(1, tokens, 1, 8)] * 3)
     assert ["no matrix unit" in str(w.message) for w in recwarn if w.category is FallbackWarning] == [True]
+
+
+PRODUCTS = [LinearCase("q4_K", rows, 2048, 4096, fused="norm", second="q6_K") for rows in (1, 4, 16, 64, 200)]
+PRODUCTS += [ExpertCase("q4_K", tokens, 32, 4, 768, 2048, routing="skewed", mixed=True) for tokens in (1, 16, 500)]
+
+
+@pytest.mark.parametrize("case", PRODUCTS, ids=lambda case: case.name)
+def test_products_repeat_bit_for_bit(case, backend):
+    trial = case.build(DEVICE)
+    first = trial.run(backend)
+    assert trial.error(first) <= trial.limit
+    assert all(torch.equal(trial.run(backend), first) for _ in range(50))

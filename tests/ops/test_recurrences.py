@@ -2,7 +2,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DEVICE, assert_passes, zeros
+from support import DEVICE, assert_passes, ints, randn, zeros
+from torch.nn.functional import normalize
 
 import tilewave as tw
 from tilewave.ops.case import nmse
@@ -50,3 +51,27 @@ def test_bad_input_is_named(change, named):
     good = dict.fromkeys(RULES["rwkv6"], zeros(1, 3, 2, 8)) | {"u": zeros(2, 8)}
     with pytest.raises(tw.TilewaveError, match=named):
         tw.rwkv6(**good | change)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"v": zeros(1, 3, 3, 8)}, "whole multiple of k's 2"),
+        ({"beta": zeros(1, 3, 2)}, "beta has shape"),
+        ({"cu_seqlens": zeros(2)}, "cu_seqlens has type float16"),
+        ({"state_slots": ints(0)}, "state"),
+    ],
+)
+def test_bad_input_to_the_delta_rule_is_named(change, named):
+    good = dict.fromkeys(["q", "k"], zeros(1, 3, 2, 8)) | dict.fromkeys(["log_decay", "beta"], zeros(1, 3, 4))
+    with pytest.raises(tw.TilewaveError, match=named):
+        tw.gated_delta_rule(**good | {"v": zeros(1, 3, 4, 8)} | change)
+
+
+def test_the_delta_rule_against_transformers(backend):
+    from transformers.models.qwen3_next.modeling_qwen3_next import torch_recurrent_gated_delta_rule
+
+    q, k, v = (normalize(randn(2, 9, 2, 16, dtype=torch.float32, seed=seed), dim=-1) for seed in range(3))
+    decay, beta = randn(2, 2, 9, 2, dtype=torch.float32).sigmoid()
+    want = torch_recurrent_gated_delta_rule(q, k, v, decay.log(), beta, initial_state=None, output_final_state=True)
+    assert max(map(nmse, tw.gated_delta_rule(q, k, v, decay.log(), beta, backend=backend), want)) < 1e-10

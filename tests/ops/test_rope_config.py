@@ -1,6 +1,7 @@
 """`Rope.from_config` against transformers' own rotary modules."""
 
 import copy
+from importlib import import_module
 
 import pytest
 import torch
@@ -77,6 +78,40 @@ def test_an_embedding_for_each_type_of_layer(layer_type):
     )
     with pytest.raises(tw.TilewaveError, match="layer_type"):
         tw.Rope.from_config(old)
+
+
+ROTARY_MODULES = {
+    "qwen3_moe": "Qwen3Moe",
+    "qwen3_next": "Qwen3Next",
+    "qwen3_5_text": "Qwen3_5Text",
+    "qwen3_5_moe_text": "Qwen3_5MoeText",
+    "gpt_oss": "GptOss",
+    "gemma4_text": "Gemma4Text",
+    "deepseek_v3": "DeepseekV3",
+    "glm4_moe_lite": "Glm4MoeLite",
+    "glm4_moe": "Glm4Moe",
+    "ministral3": "Ministral3",
+    "mixtral": "Mixtral",
+    "granitemoe": "GraniteMoe",
+}
+
+
+@pytest.mark.parametrize("kind", ROTARY_MODULES)
+def test_each_architectures_defaults(kind):
+    config = transformers.AutoConfig.for_model(kind, **{"head_dim": 128} if kind == "glm4_moe" else {})
+    positions = torch.arange(60)[None]
+    code = import_module(type(config).__module__.replace("configuration_", "modeling_"))
+    module = getattr(code, f"{ROTARY_MODULES[kind]}RotaryEmbedding")(config)
+    for layer in [{"layer_type": name} for name in set(config.layer_types)] if kind == "gemma4_text" else [{}]:
+        cos, sin = (table[:, :, None] for table in module(torch.zeros(1), positions, **layer))
+        if kind == "gpt_oss":  # which keeps each angle once
+            cos, sin = cos.repeat(1, 1, 1, 2), sin.repeat(1, 1, 1, 2)
+        x = torch.randn(cos.shape, generator=torch.Generator().manual_seed(0))
+        want = x * cos + rotate_half(x) * sin
+        if getattr(config, "rope_interleave", False):  # the pairs are neighbours
+            x, want = (own.unflatten(-1, (2, -1)).mT.flatten(-2) for own in (x, want))
+        for source in (config, config.to_dict()):
+            assert nmse(tw.rope(x, positions, tw.Rope.from_config(source, **layer)), want) < 1e-10
 
 
 def test_partial_rotation():

@@ -32,6 +32,31 @@ def test_prefill_is_on_matrix_cores_without_spills(target, only, instruction):
     assert 0 < kernel["shared_bytes"] <= kernel["shared_limit"]
 
 
+def test_the_bounds_on_strix_halo():
+    least = {
+        "prefill d128 float16 paged": 0.45,
+        "prefill d128 float16 paged q8_0": 0.35,
+        "decode d128 float16 paged q8_0": 2.5,
+        "gemv q4_K float16 1 rows": 2.5,
+        "gemm q4_K float16 512 rows": 0.5,
+        "grouped_gemm q4_K float16 512 tokens": 0.5,
+        "grouped_gemm q4_K float16 2048 tokens": 0.5,
+    }
+    result = tilewave("audit", "--target", "gfx1151", "--only", f"^({'|'.join(least)})$", "--json")
+    kernels = {kernel["name"]: kernel for kernel in json.loads(result.stdout)["kernels"]}
+    assert [name for name, bound in least.items() if min(own["bound"] for own in kernels[name]["loops"]) < bound] == []
+    prefill = kernels["prefill d128 float16 paged"]
+    assert prefill["loops"][0]["matrix"] == 2 * 16 * 128 * 16 // 16**3  # of a wave's 16 rows and a step's 16 keys
+    assert prefill["occupancy"] * 4 % 8 == 0  # whole workgroups
+
+
+def test_hot_loops_on_nvidia_are_labelled_as_estimates():
+    result = tilewave("audit", "--target", "sm_86", "--only", PREFILL)
+    assert re.search(
+        r"estimated bound.*\| prefill d128 float16 paged +\| 64 .*% of the matrix rate", result.stdout, re.S
+    )
+
+
 def audit_with(tile, target, *flags):
     code = f"""
 from tilewave.cli import main
@@ -82,7 +107,7 @@ def test_bad_usage(flags):
 
 @pytest.mark.gpu
 def test_registers_equal_those_of_the_loaded_kernels():
-    from tilewave.runtime import compiler
+    from tilewave.runtime.compat import compiler
     from tilewave.tools.audit import kernels
 
     target, name = targets.installed(DEVICE.index), "d128 float16 paged"

@@ -73,7 +73,7 @@ SAVED_AS = {
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
     "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
-    "other bytes": lambda text: b"\xff\x00\x80 caf\xe9\n" + text.encode(),
+    "other bytes": lambda text: b"\xff\x80\x00 caf\xe9\n" + text.encode(),
     "colours": each_line(lambda n, line: "\x1b[1m" + line.replace("remark: ", "\x1b[0m\x1b[0;1;34mremark: \x1b[0m")),
     "timestamps": each_line(lambda n, line: f"build\tCompile\t2026-01-02T03:04:{n % 60:02}.{n:07}Z {line}"),
     "counters": each_line(lambda n, line: f"[{n}/300] {line}"),
@@ -256,3 +256,24 @@ def test_annotations():
 def test_logs_need_no_pytorch():
     code = "import sys; sys.modules['torch'] = None; from tilewave.cli import main; main()"
     assert "6 kernels audited" in python("-c", code, "audit", "--log", log("sm_80")).stdout
+
+
+def test_a_function_that_comes_before_its_targets_name():
+    lines = []
+    for target, spills in (("sm_80", 0), ("sm_90", 384)):
+        lines += ["ptxas info    : 0 bytes gmem", "ptxas info    : Function properties for _Z3mixPf"]
+        lines += [f"    8 bytes stack frame, {spills} bytes spill stores, 0 bytes spill loads"]
+        lines += [f"ptxas info    : Compiling entry function '_Z4stepPf' for '{target}'"]
+    assert {kernel.target: kernel.spills for kernel in Log(lines) if kernel.name == "mix"} == {"sm_80": 0, "sm_90": 384}
+
+
+def test_the_hash_of_a_path_is_no_part_of_a_name():
+    assert identify("_ZN33_INTERNAL_9c01d4ab_4_k_cu__Z2goPf3mixEPVf") == "mix"
+    assert identify("__nv_static_25__9c01d4ab_4_k_cu_1a2b3c4d__Z4stepPf") == "step"
+
+
+@pytest.mark.parametrize(("most", "failed"), [(256, 2), (340, 1), (348, 0)])
+def test_a_limit_on_registers_plus_spills(most, failed):
+    (log,) = LOGS.glob("*gfx908*regressed*")
+    result = tilewave("audit", "--log", log, "--max-registers", most)
+    assert (result.returncode, result.stdout.count("FAIL")) == (int(failed > 0), failed)

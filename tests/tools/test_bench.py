@@ -1,18 +1,18 @@
 import csv
 import json
 import statistics
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from support import DEVICE, tilewave
+from tiny import engine_of, fed
 
 import tilewave as tw
-from tilewave.models.engine import Engine
-from tilewave.models.synthetic import RandomModel
-from tilewave.models.weights import Assembly
+from tilewave import checkpoints
+from tilewave.checkpoints.shapes import MODELS
+from tilewave.loading import Blueprint
 from tilewave.ops.case import nmse
 
 LLAMA_BENCH = json.loads((Path(__file__).with_name("results") / "cpu.json").read_text())[0]
@@ -53,11 +53,27 @@ def test_markdown_and_csv(folder):
 
 
 def test_plain_attention_gives_the_same_logits(folder):
-    model, results = tw.load(folder, dtype="float32"), []
-    for fused in (True, False):
-        engine = Engine(model._network.decoder, replace(model._network.caching, fused=fused), [40], 16)
-        results.append(torch.cat([engine.last_logits([list(range(30))]), engine.decode([7])]))
-    assert nmse(*results) < 1e-10
+    model = tw.load(folder, dtype="float32")
+    engines = (engine_of(model, step_tokens=16, plain_attention=plain) for plain in (True, False))
+    assert nmse(*(fed(engine, [list(range(31))], prompts=[30])[0] for engine in engines)) < 1e-10
+
+
+def test_bench_batched_has_llama_batched_benchs_fields(folder):
+    flags = ("bench-batched", "-m", folder, "-npp", "20", "-ntg", "0,3", "-npl", "1,4", "-ub", "32")
+    rows = [json.loads(line) for line in tilewave(*flags, "--output-format", "jsonl").stdout.splitlines()]
+    theirs = json.loads((Path(__file__).with_name("results") / "batched.jsonl").read_text().splitlines()[0])
+    assert [(row["tg"], row["pl"], row["n_kv"]) for row in rows] == [(0, 1, 20), (0, 4, 80), (3, 1, 23), (3, 4, 92)]
+    assert list(rows[3])[: len(theirs)] == list(theirs)
+    assert rows[3]["speed_tg"] == pytest.approx(12 / rows[3]["t_tg"], rel=0.01)
+    assert rows[3]["speed_pp"] == pytest.approx(80 / rows[3]["t_pp"], rel=0.01)
+    lines = tilewave(*flags).stdout.splitlines()
+    assert (
+        lines[0]
+        == "|    PP |     TG |    B |   N_KV |   T_PP s | S_PP t/s |   T_TG s | S_TG t/s |      T s |    S t/s |"
+    )
+    assert lines[5].startswith("|    20 |      3 |    4 |     92 |")
+    refused = tilewave(*flags, "-npl", "0")
+    assert (refused.returncode, refused.stderr.count("\n")) == (2, 1)
 
 
 @pytest.mark.parametrize(
@@ -69,13 +85,14 @@ def test_plain_attention_gives_the_same_logits(folder):
     ],
 )
 def test_random_models_have_the_published_sizes(name, parameters, gib):
-    assembly = Assembly(RandomModel(f"random:{name}"))
-    assert (assembly.parameters, round(assembly.stored_bytes / 2**30, 2)) == (parameters, gib)
+    weights = Blueprint.of(checkpoints.find(f"random:{name}"), DEVICE, torch.float16, None).weights
+    assert (weights.parameters, round(weights.stored_bytes / 2**30, 2)) == (parameters, gib)
 
 
 def test_random_weights_are_labelled_and_stay_finite(monkeypatch):
-    monkeypatch.setattr("tilewave.models.synthetic._MODELS", {"tiny": ("qwen2", 64, 256, 288, 8, 4, 2, False)})
-    assert "random weights" in RandomModel("random:tiny").description
+    smaller = {"num_hidden_layers": 64, "hidden_size": 256, "intermediate_size": 288, "vocab_size": 8, "head_dim": 64}
+    monkeypatch.setitem(MODELS, "tiny", MODELS["qwen2-0.5b"] | smaller)
+    assert "random weights" in checkpoints.find("random:tiny").description
     assert tw.load("random:tiny", dtype="float16", device=DEVICE).logits([1, 2, 3]).isfinite().all()
 
 

@@ -1,10 +1,12 @@
+import csv
+import io
 import json
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from support import DEVICE, VECTORS, python, tilewave, vector_cases
+from support import DEVICE, LLAMA_CPP, VECTORS, python, tilewave, vector_cases
 
 import tilewave as tw
 from tilewave.errors import InvalidValueError
@@ -40,6 +42,44 @@ def test_lines_mean_what_ggml_passes_to_the_op(tmp_path):
                 assert getattr(spec, field) == pytest.approx(vector[field])
 
 
+MUL_MAT = "MUL_MAT(type_a=q4_K,type_b=f32,m=16,n=3,k=256,bs=[1,1],nr=[2,1],per=[0,1,2,3],k_v=0,o=1,src_overlap=0,m_v=0)"
+EXPERTS = "MUL_MAT_ID(type_a=q8_0,type_b=f32,n_mats=4,n_used=2,b=0,m=24,n=5,k=64,m_v=0,ids_offset=1,skip=1)"
+DELTA = "GATED_DELTA_NET(type=f32,head_count=2,head_size=32,n_seq_tokens=4,n_seqs=3,v_repeat=2,permuted=1,kda=0,K=1)"
+NEW_ROPE = (
+    ROPE.replace("n_dims=64", "n_dims=32")
+    .replace("ef=0", "ef=1")
+    .replace("v=0", "v=2,inplace=1,n_offs=16,n_ctx_orig=4096,freq_base=150000.000000,beta_fast=32.000000,truncate=0")
+)
+NEW_ATTENTION = ATTENTION[:-1] + ",kv_view=1,v_is_view_of_k=0,n_kv_max=9,q_head_padding=1,mask_heads=8)"
+
+
+def test_the_products_the_delta_rule_and_the_newer_fields(tmp_path, backend):
+    listed = read(tmp_path, "\n".join([MUL_MAT, EXPERTS, DELTA, NEW_ROPE, NEW_ATTENTION]))
+    linear, experts, delta, rope, attention = (one.case for one in listed)
+    assert (linear.format, linear.rows, linear.outputs, linear.inputs) == ("q4_K", 6, 16, 256)
+    assert (experts.tokens, experts.experts, experts.chosen, experts.outputs, experts.own_inputs) == (5, 4, 2, 24, True)
+    assert (delta.shape, delta.values) == ((3, 4, 2, 32), (4, 32))
+    assert rope.spec == tw.Rope(32, base=150000.0, ext_factor=1.0, original_context=4096, round_ramp=False)
+    assert (rope.shape, rope.offset, attention.mask_heads) == ((1, 2, 4, 48), 80, 8)
+    assert [check.judge(one, DEVICE, backend).status for one in listed] == ["OK"] * 5
+
+
+@pytest.mark.parametrize(("delimiter", "quoting"), [(",", csv.QUOTE_ALL), *((d, csv.QUOTE_MINIMAL) for d in ",;\t")])
+def test_csv_also_from_a_spreadsheet(delimiter, quoting, tmp_path):
+    lines, table = [ROPE, MUL_MAT, EXPERTS], io.StringIO()
+    rows = [["Vulkan0", *line[:-1].split("("), "support"] for line in [*lines, "ROPE_BACK(type=f32)"]]
+    csv.writer(table, delimiter=delimiter, quoting=quoting).writerows([["backend_name", "op_name", "op_params"], *rows])
+    assert read(tmp_path, table.getvalue()) == read(tmp_path, "\n".join(lines))
+    with pytest.raises(InvalidValueError, match="line 2"):
+        read(tmp_path, table.getvalue().partition(",v=0")[0])
+
+
+@pytest.mark.skipif(not LLAMA_CPP, reason="TILEWAVE_LLAMA_CPP names no checkout")
+def test_llama_cpps_table_of_ops():
+    result = tilewave("check", "--cases", LLAMA_CPP / "docs/ops/Vulkan.csv", "-o", "ROPE")
+    assert "448 passed, 0 failed, 0 unsupported" in result.stdout
+
+
 def test_a_pasted_transcript(tmp_path, backend):
     wrapped = ATTENTION.replace("prec=", "\r\n      prec=")
     older = "FLASH_ATTN_EXT(hs=80,nh=2,kv=33,nb=1,mask=0,max_bias=0.000000,type_KV=bf16)"
@@ -62,6 +102,10 @@ def test_a_pasted_transcript(tmp_path, backend):
         (ATTENTION.replace("kv=70", "kv=4000000000"), "check takes"),
         (ATTENTION.replace("prec", "novel=3,prec"), "novel=3"),
         (ROPE.replace("mode=2", "mode=4"), "mode 4"),
+        (MUL_MAT.replace("bs=[1,1]", "bs=[3,1]"), "one matrix"),
+        (MUL_MAT.replace("q4_K", "q8_1"), "q8_1"),
+        (MUL_MAT.replace("k_v=0", "k_v=512"), "k_v=512"),
+        (DELTA.replace("kda=0", "kda=1"), "one decay a head"),
     ],
 )
 def test_unsupported_lines_give_the_reason(line, words, tmp_path):

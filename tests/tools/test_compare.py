@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-from support import python, tilewave
+from support import LLAMA_CPP, python, tilewave
 
 from tilewave.errors import InvalidValueError
 from tilewave.tools.results import page
@@ -203,3 +203,78 @@ def test_json_needs_no_pytorch():
     code = "import sys; sys.modules['torch'] = None; from tilewave.cli import main; main()"
     report = json.loads(python("-c", code, "compare", "-", "--json", stdin=STRIX.read_text("utf-8")).stdout)
     assert report["tests"][0]["results"][2]["ratio"] == pytest.approx(1006.80 / 592.28)
+
+
+def bench_table(model, speed, *, build=7000, **settings):
+    names, values = ("".join(f" {own} |" for own in part) for part in (settings, settings.values()))
+    head = f"| model | size | params | backend | ngl |{names} test | t/s |\n{'| --- ' * (7 + len(settings))}|\n"
+    return f"{head}| {model} | {len(model)} GiB | 1 B | Vulkan | 99 |{values} tg8 | {speed} |\n\nbuild: abc ({build})\n"
+
+
+def test_a_table_ends_where_it_ends(tmp_path):
+    banner = "ggml_vulkan: 0 = GPU | uma: 1 | fp16: 1 | bf16: 0 | warp size: 64 | int dot: 1 | matrix cores: none\n"
+    other = "\n| a | b | c | d | e | f | g |\n|---|---|---|---|---|---|---|\n| 1 | 2 | 3 | 4 | 5 | 6 | 7 |\n"
+    text, notes = "".join(banner + bench_table("m", speed).partition("build")[0] for speed in (10, 20)) + other, []
+    assert (ratios(compared(saved(tmp_path, text), notes=notes), 1), notes) == ({"tg8": 2.0}, [])
+
+
+def test_todays_columns_in_every_format():
+    comparison = compared(*(SAMPLES / f"load-mode.{ending}" for ending in ("md", "csv", "jsonl")))
+    assert [row.name for row in comparison.rows] == [
+        f"lm={m} {test}" for m in ("none", "mmap") for test in ("pp16", "tg4")
+    ]
+    assert (comparison.unmatched(), {run.facts["fa"] for run in comparison.runs}) == ([], {"auto"})
+
+
+def test_no_column_for_flash_attention_means_what_that_build_does(tmp_path):
+    text = bench_table("m", 10, build=9000) + bench_table("m", 10, build=9999) + bench_table("m", 10, fa=-1)
+    assert [run.facts["fa"] for run in compared(saved(tmp_path, text)).runs] == ["0", "auto", "auto"]
+
+
+ROW = {"model_type": "m", "model_size": 10**9, "model_n_params": 10**9, "n_prompt": 8, "n_gen": 0}
+
+
+def rows_in(tmp_path, name, *rows):
+    return saved(tmp_path, "".join(json.dumps(ROW | row) + "\n" for row in rows), name)
+
+
+def test_an_unknown_field_tells_tests_apart_however_its_number_is_written(tmp_path):
+    before = rows_in(tmp_path, "a", {"turbo": 0, "avg_ts": 1}, {"turbo": 1, "avg_ts": 2})
+    after = rows_in(tmp_path, "b", {"turbo": 1.0, "avg_ts": 6}, {"turbo": 0.0, "avg_ts": 2})
+    assert ratios(compared(before, after), 1) == {"turbo=0 pp8": 2.0, "turbo=1 pp8": 3.0}
+
+
+def test_models_pair_by_identity(tmp_path):
+    base, tuned = {"model_filename": "base.gguf", "avg_ts": 1}, {"model_filename": "tuned.gguf", "avg_ts": 5}
+    comparison = compared(rows_in(tmp_path, "a", base, tuned), rows_in(tmp_path, "b", tuned, base))
+    assert list(ratios(comparison, 1).values()) == [1.0, 1.0]
+    here = saved(tmp_path, bench_table("small", 10) + bench_table("largest", 1), "here")
+    there = saved(tmp_path, bench_table("largest", 3) + bench_table("small", 20), "there")
+    assert ratios(compared(here, there), 1) == {"small tg8": 2.0, "largest tg8": 3.0}
+
+
+def test_llama_batched_bench():
+    first = compared(SAMPLES / "batched.jsonl").rows[:2]
+    assert [(row.name, round(row.first.mean)) for row in first] == [("pp512 x1", 5134), ("tg128 x1 @ d512", 256)]
+    table = [line.split("|") for line in (SAMPLES / "batched.md").read_text().splitlines() if re.match(r"\| +\d", line)]
+    want = [float(cells[column]) for cells in table for column in (6, 8)]
+    assert [row.first.mean for row in compared(SAMPLES / "batched.md").rows] == want
+
+
+@pytest.mark.skipif(LLAMA_CPP is None, reason="needs TILEWAVE_LLAMA_CPP")
+def test_llama_cpps_reports_of_two_machines():
+    notes = []
+    comparison = compared(LLAMA_CPP / "benches/dgx-spark", LLAMA_CPP / "benches/mac-m2-ultra", notes=notes)
+    assert (len(comparison.runs), len({row.model for row in comparison.rows}), comparison.unmatched(), notes) == (
+        2,
+        6,
+        [],
+        [],
+    )
+    assert ratios(comparison, 1)["gpt-oss 20B MXFP4 MoE pp2048"] == round(2713.40 / 4505.82, 2)
+
+
+def test_a_full_disk_and_standard_input_twice():
+    code = "import sys; from tilewave.cli import main; sys.stdout = open('/dev/full', 'w'); main()"
+    for result in (python("-c", code, "compare", STRIX), tilewave("compare", "-", "-")):
+        assert (result.returncode, result.stderr.count("\n")) == (2, 1)

@@ -76,7 +76,9 @@ SICK = [
     ({}, {"triton": {"error": "no module", "absent": True}}, "Triton cannot", "triton-rocm==3.6.0"),
     ({}, {"triton_packages": {"triton": "3.6", "triton-rocm": "3.6"}}, "overwrite", "uninstall triton triton-rocm"),
     ({}, {"environment": {"TRITON_INTERPRET": "1"}}, "slowly", "unset TRITON_INTERPRET"),
-    ({GTT: 125 * GIB // 2}, {}, "63 of 126 GiB", f"ttm.pages_limit={109 * 2**18}"),
+    ({GTT: 125 * GIB // 2}, {}, "62 of 126 GiB", f" ttm.pages_limit={109 * 2**18}"),
+    ({GTT: 60 * GIB, "sys/module/amdttm/uevent": ""}, {}, "60 of 126 GiB", "amdttm.pages_limit="),
+    ({}, {"tiles": {"path": "tiles.json", "error": "it holds no tiles"}}, "tiles.json is ignored", "tilewave tune"),
     ({}, {"ops": [{"name": "rope", "status": "FAIL", "reason": "no C compiler", "kernels": []}]}, "rope", "compiler"),
 ]
 
@@ -97,13 +99,17 @@ def test_each_problem_comes_with_its_fix(files, changes, problem, fix, tmp_path)
 def test_the_newest_rocm_is_found_with_its_flags(tmp_path):
     header = "opt/rocm-6.10.1/include/rocwmma/rocwmma.hpp"
     tree(tmp_path, {"opt/rocm-6.4.3/.info/version": "6.4.3-9", "opt/rocm-6.10.1/.info/version": "6.10.1-2", header: ""})
-    found = rocm.find(tmp_path, {}, [], ["gfx1151", "gfx1201"])
+    current = rocm.find(tmp_path, {}, [], ["gfx1151"], tmp_path)
+    assert (current.llama_cpp_build.endswith("-DGGML_HIP=ON -DGPU_TARGETS=gfx1151"), current.notes) == (True, [])
+
+    older = tree(tmp_path, {"ggml/CMakeLists.txt": 'option(GGML_HIP_ROCWMMA_FATTN "" OFF)'})
+    found = rocm.find(tmp_path, {}, [], ["gfx1151", "gfx1201"], older)
     assert (found.path, found.version, found.rocwmma_header) == ("/opt/rocm-6.10.1", "6.10.1", f"/{header}")
     for flag in ("'-DGPU_TARGETS=gfx1151;gfx1201'", "-DGGML_HIP_ROCWMMA_FATTN=ON", "HIP_DISABLE_WARP_SYNC_BUILTINS"):
         assert flag in found.llama_cpp_build
-    assert "ROCWMMA" not in rocm.find(tmp_path, {}, [], ["gfx1030"]).llama_cpp_build
+    assert "ROCWMMA" not in rocm.find(tmp_path, {}, [], ["gfx1030"], older).llama_cpp_build
 
-    named = rocm.find(tmp_path, {"ROCM_PATH": "/opt/rocm-6.4.3"}, [], ["gfx1151"])
+    named = rocm.find(tmp_path, {"ROCM_PATH": "/opt/rocm-6.4.3"}, [], ["gfx1151"], older)
     assert (named.version, named.rocwmma_header) == ("6.4.3", None)
     assert named.llama_cpp_build.endswith("-DGGML_HIP=ON -DGPU_TARGETS=gfx1151")
     assert "rocwmma-dev" in named.notes[0]
@@ -122,7 +128,7 @@ def test_this_machine():
     report = json.loads(result.stdout)
     assert (result.returncode, report["problems"], "private" in result.stdout) == (0, [], False)
     assert (report["torch"]["version"], report["environment"]["HSA_ENABLE_SDMA"]) == (torch.__version__, "0")
-    assert [op["status"] for op in report["ops"]] == ["OK"] * 11
+    assert [op["status"] for op in report["ops"]] == ["OK"] * 13
     assert [timing["name"] for timing in report["timings"] if timing["us"] > 0] == ["prefill", "decode"]
     assert any(kernel["matrix_instruction"] for kernel in report["ops"][0]["kernels"]) == torch.cuda.is_available()
 

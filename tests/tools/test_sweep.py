@@ -118,12 +118,12 @@ VARIANT = '\n[[variants]]\nname = "a"\ncommand = ["true"]'
     [
         ("models = [", "cannot be used"),
         ("version = 2", "version is 2"),
-        ('models = ["m"]', "variants must be"),
-        ('models = ["m"]\ndepth = [1]' + VARIANT, "'depth' is unknown"),
-        ('models = ["m"]\ndepths = [-1]' + VARIANT, "depths must be"),
+        ('models = ["m"]', "variants: Field required"),
+        ('models = ["m"]\ndepth = [1]' + VARIANT, "depth: Extra inputs"),
+        ('models = ["m"]\ndepths = [-1]' + VARIANT, "depths 1: Input should be greater"),
         ('models = ["m"]\nrounds = 1000000' + VARIANT, "from 1 to"),
         ('models = ["m"]' + VARIANT * 2, "same name"),
-        ('models = ["m"]' + VARIANT.replace('["true"]', '"a | b"'), "no shell"),
+        ('models = ["m"]' + VARIANT.replace('["true"]', '"a | b"'), "variants 1 command: Input should be a valid list"),
         ('models = ["m"]\nargs = ["-o", "md"]' + VARIANT, "the sweep sets"),
     ],
     ids=lambda value: value[-12:],
@@ -132,3 +132,30 @@ def test_bad_plans(text, words, tmp_path):
     (tmp_path / "plan.toml").write_text(text, "utf-8-sig")
     result = tilewave("sweep", tmp_path / "plan.toml", "--results", tmp_path / "results")
     assert (result.returncode, result.stderr.count("\n"), words in result.stderr) == (2, 1, True), result.stderr
+
+
+@pytest.mark.parametrize("crashing", ["old", "new"])
+def test_the_gate_fails_a_variant_with_no_results(tmp_path, crashing):
+    tilewave(*plan(tmp_path, 'models = ["m"]\ndepths = [2]', **{crashing: "crash"}))
+    result = tilewave("compare", tmp_path / "results", "--fail-below", 0.95)
+    assert (result.returncode, f"the variant {crashing} has no results" in result.stdout) == (1, True)
+
+
+def test_a_hang_up_ends_the_job(tmp_path):
+    arguments = plan(tmp_path, 'models = ["m"]\ndepths = [2]', old="hang")
+    command = ["env", "--default-signal=HUP", sys.executable, "-m", "tilewave", *map(str, arguments)]
+    with subprocess.Popen(command) as sweep:
+        while not (tmp_path / "pid").exists():
+            time.sleep(0.05)
+        sweep.send_signal(signal.SIGHUP)
+    assert sweep.returncode == 128 + signal.SIGHUP  # and so not ended by the signal, with no chance to clean up
+
+
+def test_a_plans_paths_are_kept_or_refused(tmp_path):
+    arguments = plan(tmp_path, 'models\xa0= ["modèle\xa01"]')
+    text = (tmp_path / "plan.toml").read_text()
+    for encoding in ("utf-8-sig", "utf-16"):
+        (tmp_path / "plan.toml").write_text(text, encoding, newline="\r\n")
+        assert "modèle\xa01" in tilewave(*arguments, "--dry-run").stdout
+    (tmp_path / "plan.toml").write_text(text, "cp1252")
+    assert "save it as UTF-8" in tilewave(*arguments, "--dry-run").stderr

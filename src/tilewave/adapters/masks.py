@@ -1,22 +1,23 @@
 """transformers' masks as options of `attention`, so that an ordinary batch never has one of queries x keys."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
 from tilewave.errors import FallbackWarning
+from tilewave.runtime.compat.mask_functions import conditions
+from tilewave.runtime.compat.pytorch import ValuelessTensor
 
 _BUILT = "this model computes with its attention mask, so that is built in full, and may bypass tilewave's attention"
 
 
-class Described(Tensor):
+class Described(ValuelessTensor):
     """A mask [B, 1, Sq, Sk] that holds no values, only the `options` that mean the same.
 
     A model that computes with its mask gets eager attention's values at that moment, and so stays right.
@@ -25,16 +26,6 @@ class Described(Tensor):
     options: dict[str, Any]  # with "cu_seqlens" for packed sequences
     build: Callable[[], Tensor]
     built: Tensor | None = None
-
-    def __new__(cls, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Self:
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @classmethod
-    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(cls, cls.values_now, (args, kwargs or {}))
-        return operator(*args, **kwargs)
 
     def values_now(self) -> Tensor:
         if self.built is None:
@@ -72,27 +63,10 @@ def make_mask(batch_size: int, q_length: int, kv_length: int, **given: Any) -> T
     return mask
 
 
-def _parts(function: Any) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The conditions that a mask function joins with `and`: each as the name of its maker, and what that was given."""
-    if getattr(function, "__module__", None) != masking_utils.__name__:
-        yield "", {}
-        return
-    maker = function.__qualname__.partition(".")[0]
-    cells = (cell.cell_contents for cell in function.__closure__ or ())
-    held = dict(zip(function.__code__.co_freevars, cells, strict=True))
-    if maker == "and_masks":
-        for part in held["mask_functions"]:
-            yield from _parts(part)
-    elif maker == "remap_positions_for_packed_sequence":  # a shift, which moves no window
-        yield from _parts(held["mask_function"])
-    else:
-        yield maker, held
-
-
 def _rules(function: Any) -> dict[str, Any] | None:
     """The options that a mask function amounts to, or None if there are none."""
     options: dict[str, Any] = {}
-    for maker, held in _parts(function):
+    for maker, held in conditions(function):
         if maker == "causal_mask_function":
             options["causal"] = True
         elif maker == "sliding_window_overlay" and "window" not in options and held["sliding_window"] > 0:

@@ -1,6 +1,9 @@
 """The `tilewave` command. Each module parses one command's flags and prints; PyTorch is imported only when needed."""
 
+import atexit
+import gc
 import io
+import os
 import sys
 import warnings
 from typing import Annotated
@@ -8,7 +11,21 @@ from typing import Annotated
 import typer
 
 from tilewave import __version__
-from tilewave.cli import audit, bench, bench_ops, check, compare, doctor, run, sweep
+from tilewave.cli import (
+    audit,
+    bench,
+    bench_batched,
+    bench_ops,
+    check,
+    compare,
+    doctor,
+    perplexity,
+    run,
+    serve,
+    sweep,
+    tune,
+)
+from tilewave.cli.flags import WholeFlags
 from tilewave.cli.output import note
 from tilewave.errors import TilewaveError
 
@@ -19,13 +36,17 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("run")(run.command)
-app.command("bench")(bench.command)
+app.command("run", cls=WholeFlags)(run.command)
+app.command("serve", cls=WholeFlags)(serve.command)
+app.command("perplexity", cls=WholeFlags)(perplexity.command)
+app.command("bench", cls=WholeFlags)(bench.command)
+app.command("bench-batched", cls=WholeFlags)(bench_batched.command)
 app.command("bench-ops")(bench_ops.command)
 app.command("compare")(compare.command)
 app.command("sweep")(sweep.command)
 app.command("check")(check.command)
 app.command("audit")(audit.command)
+app.command("tune")(tune.command)
 app.command("doctor")(doctor.command)
 
 
@@ -46,11 +67,21 @@ def _options(
 
 
 def main() -> None:
+    # Importing PyTorch makes millions of objects. Collecting less often, and not at exit, saves most of a second.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack characters that a file or model has
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # so that a bad byte is refused with its line, by name
     warnings.showwarning = lambda message, *args, **kwargs: note(f"tilewave: {message}")
     try:
-        app(prog_name="tilewave")
-    except TilewaveError as error:
+        try:
+            app(prog_name="tilewave")
+        finally:
+            sys.stdout.flush()
+    except (TilewaveError, OSError) as error:  # such as a full disk
         note(f"tilewave: {error}")
+        if isinstance(error, OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would try again as it exits
         sys.exit(2)

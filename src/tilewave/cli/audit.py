@@ -16,7 +16,7 @@ from tilewave.errors import InvalidValueError, UnsupportedError
 from tilewave.tools import files
 from tilewave.tools.audit import baseline as baselines
 from tilewave.tools.audit.logs import Log
-from tilewave.tools.audit.record import UNKNOWN_TARGET, Kernel
+from tilewave.tools.audit.record import UNKNOWN_TARGET, Kernel, Loop
 
 FORMAT = {"format": "tilewave-audit", "version": 1}
 
@@ -45,6 +45,9 @@ def command(
     log: Annotated[Path | None, Option("--log", help="Audit a clang or nvcc build log; - is standard input.")] = None,
     baseline: Annotated[Path | None, Option("--baseline", help="Fail only on what is worse than this.")] = None,
     save: Annotated[Path | None, Option("--save-baseline", help="Accept today's spills, and write them here.")] = None,
+    most: Annotated[
+        int | None, Option("--max-registers", min=1, help="Fail only where registers plus spills pass this.")
+    ] = None,
     only: Annotated[str, Option("--only", help="Take the kernels that match this regular expression.")] = "",
     jobs: Annotated[int | None, Option("-j", "--jobs", min=1, help="Compilers to run at once.")] = None,
     verbose: Annotated[bool, Option("-v", "--verbose", help="Print the table with --baseline too.")] = False,
@@ -69,6 +72,8 @@ def command(
     findings = []
     for kernel in found:
         worse = [] if save and not accepted else baselines.regressions(kernel, accepted)
+        if most:
+            worse = baselines.excesses(kernel, most, accepted)
         if problems := [*baselines.faults(kernel), *worse]:
             findings.append((kernel, ", ".join(problems)))
     unmatched = accepted.unmatched(found, expected) if accepted else []
@@ -82,6 +87,9 @@ def command(
     else:
         if verbose or not accepted:
             print(_table(found), end="\n\n")
+            if any(kernel.loops for kernel in found):
+                print("Hot loops: a wave's instructions in one pass, and an estimate of the speed that they allow.\n")
+                print(_loops_table(found), end="\n\n")
         for entry in unmatched:
             print(plain(f"The baseline's {entry.name!r} ({entry.target}) matches no kernel"))
         for kernel, problem in findings:
@@ -126,6 +134,21 @@ def _table(kernels: list[Kernel]) -> str:
     shown = [field for field in _COLUMNS if any(getattr(kernel, field) is not None for kernel in kernels)]
     rows = [["-" if (value := getattr(kernel, field)) is None else value for field in shown] for kernel in kernels]
     return table([_COLUMNS[field] for field in shown], rows)
+
+
+def _loops_table(kernels: list[Kernel]) -> str:
+    def estimate(loop: Loop) -> str:
+        if loop.rate == "matrix":
+            return f"{loop.bound:.0%} to {loop.overlapped_bound:.0%} of the matrix rate"
+        return f"{loop.bound:.1f} to {loop.overlapped_bound:.1f} times the memory rate"
+
+    kinds = ["matrix", "arithmetic", "shared", "memory", "barriers"]
+    rows = [
+        [kernel.target, kernel.name, *(getattr(loop, kind) for kind in kinds), estimate(loop)]
+        for kernel in kernels
+        for loop in kernel.loops
+    ]
+    return table(["target", "kernel", *kinds, "estimated bound, from no overlap to full"], rows)
 
 
 def _annotation(kernel: Kernel, problem: str) -> str:

@@ -35,8 +35,13 @@ def command(
     if html and html.exists() and any(path.exists() and html.samefile(path) for path in paths):
         raise InvalidValueError(f"--html is {html}, which is one of the inputs; give another file")
     notes: list[str] = []
-    comparison = compare([run for path in paths for run in runs_in(path, notes)])
-    failures = list(_failures(comparison, limit)) if limit else []
+    if paths.count(Path("-")) > 1:
+        raise InvalidValueError("- is given twice, and standard input can be read only once")
+    runs = [run for path in paths for run in runs_in(path, notes)]
+    comparison, failures = compare(runs), []
+    if limit:
+        failures = [f"the variant {run.facts['variant']} has no results" for run in runs if not run.measurements]
+        failures += _failures(comparison, limit) if len(comparison.runs) > 1 or not failures else []
     if html:
         from tilewave.tools.results import page
 

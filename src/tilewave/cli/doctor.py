@@ -4,6 +4,7 @@ import json
 import platform
 from collections.abc import Iterator
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Exit, Option
@@ -17,9 +18,14 @@ from tilewave.tools.doctor.problems import GIB, diagnose
 FORMAT = {"format": "tilewave-doctor", "version": 1}
 
 
-def command(as_json: Annotated[bool, Option("--json")] = False) -> None:
+def command(
+    llama_cpp: Annotated[
+        Path, Option("--llama-cpp", exists=True, file_okay=False, help="The checkout to give a CMake command for.")
+    ] = Path(),
+    as_json: Annotated[bool, Option("--json")] = False,
+) -> None:
     """Say what is installed, which path is live, and what to mend."""
-    facts = gather(lambda step: note(f"{step[0].upper()}{step[1:]}"))
+    facts = gather(lambda step: note(f"{step[0].upper()}{step[1:]}"), llama_cpp=llama_cpp)
     problems = diagnose(facts)
     if as_json:
         versions = {"tilewave": __version__, "python": platform.python_version()}
@@ -54,6 +60,11 @@ def _summary(facts: Facts) -> Iterator[tuple[str, str]]:
         yield "GPU", f"{gpu['name']}, {gpu['memory_bytes'] / GIB:.0f} GiB, {gpu['architecture']}{matrix}"
     if not gpus:
         yield "GPU", "none in use"
+    if (count := facts.tiles.get("count")) is not None:
+        yield (
+            "Tiles",
+            f"{count} tuned, in {facts.tiles['path']}" if count else "the tables'; `tilewave tune` times others",
+        )
     for card in facts.cards:
         sizes = f", {card.vram_bytes / GIB:.1f} GiB VRAM, {card.gtt_bytes / GIB:.1f} GiB GTT" if card.gtt_bytes else ""
         yield "Driver sees", f"{card.name}{sizes}"

@@ -2,143 +2,109 @@
 
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from tilewave.cli.output import note, plain
+from tilewave.cli import flags
+from tilewave.cli.output import note
 from tilewave.errors import InvalidValueError
+from tilewave.tools import files
 
 if TYPE_CHECKING:
-    from tilewave.models.model import Model, Statistics
+    from tilewave.model import Model, Statistics
+
+MAX_PROMPT_BYTES = 2**26
 
 
 def command(
-    model: Annotated[str, Option("-m", "--model", "-hf", help="A GGUF file, a folder, or a Hugging Face id[:quant].")],
+    model: flags.Source,
     prompts: Annotated[
         list[str] | None, Option("-p", "--prompt", help="Repeat it for a batch. Without one, chat.")
     ] = None,
-    file: Annotated[Path | None, Option("-f", "--file", help="Read the prompt from a UTF-8 file.")] = None,
+    file: Annotated[Path | None, Option("-f", "--file", help="Read the prompt from a file.")] = None,
     system: Annotated[str | None, Option("-sys", "--system-prompt")] = None,
+    conversation: Annotated[
+        bool, Option("-cnv", "--conversation", help="Chat after the prompt too; in a pipe, each line is a turn.")
+    ] = False,
+    single_turn: Annotated[bool, Option("-st", "--single-turn", help="End after one reply.")] = False,
     predict: Annotated[
         int, Option("-n", "--n-predict", "--predict", min=-1, help="Most new tokens; -1 for any.")
     ] = 256,
-    temperature: Annotated[float, Option("--temp", min=0, help="0 takes the likeliest token.")] = 0.0,
+    temperature: Annotated[float, Option("--temp", "--temperature", min=0, help="0 takes the likeliest token.")] = 0.0,
     top_k: Annotated[int, Option("--top-k", min=0, help="0 keeps all.")] = 0,
     top_p: Annotated[float, Option("--top-p", min=0, max=1)] = 1.0,
     min_p: Annotated[float, Option("--min-p", min=0, max=1)] = 0.0,
+    repetition_penalty: Annotated[float, Option("--repeat-penalty", help="1 is none.")] = 1.0,
+    presence_penalty: Annotated[float, Option("--presence-penalty")] = 0.0,
+    frequency_penalty: Annotated[float, Option("--frequency-penalty")] = 0.0,
     seed: Annotated[int, Option("-s", "--seed", min=-1, help="-1 for a random one.")] = -1,
-    raw: Annotated[bool, Option("--raw", "-no-cnv", help="Skip the chat template.")] = False,
-    context: Annotated[int, Option("-c", "--ctx-size", min=0, help="Most tokens in all; 0 for the model's.")] = 0,
-    k_format: Annotated[str | None, Option("-ctk", "--cache-type-k", help="Such as q8_0 or q4_0.")] = None,
-    v_format: Annotated[str | None, Option("-ctv", "--cache-type-v", help="Such as q8_0 or q4_0.")] = None,
-    device: Annotated[str | None, Option("-dev", "--device", help="Such as cpu or cuda:1.")] = None,
-    dtype: Annotated[str | None, Option("--dtype", help="float16, bfloat16 or float32.")] = None,
-    backend: Annotated[str | None, Option("--backend", help="Force hopper, triton or torch.")] = None,
-    threads: Annotated[int | None, Option("-t", "--threads", min=1, help="CPU threads.")] = None,
-    mmap: Annotated[
-        int | None, Option("--mmap", min=0, max=1, help="0 reads a GGUF file; the default on ROCm.")
-    ] = None,
-    no_mmap: Annotated[bool, Option("--no-mmap", help="The same as --mmap 0.")] = False,
-    layers: Annotated[int | None, Option("-ngl", "--n-gpu-layers", help="0 is the CPU; any other the GPU.")] = None,
+    raw: Annotated[bool, Option("--raw", "-no-cnv", "--no-conversation", help="Skip the chat template.")] = False,
+    context: flags.Context = 0,
+    batch: flags.Batch = None,
+    ubatch: flags.Ubatch = None,
+    k_format: flags.KFormat = None,
+    v_format: flags.VFormat = None,
+    device: flags.Device = None,
+    layers: flags.Layers = "all",
+    dtype: flags.Dtype = None,
+    backend: flags.Backend = None,
+    threads: flags.Threads = None,
+    loading: flags.Loading = flags.LoadMode.auto,
+    mmap: Annotated[int | None, Option("--mmap", min=0, max=1, help="0 is -lm none, and 1 is -lm mmap.")] = None,
+    no_mmap: flags.NoMmap = False,
+    _flash: flags.Flash = flags.FlashAttention.on,
+    _jinja: flags.Jinja = False,
 ) -> None:
     """Answer a prompt, or chat."""
-    prompts = [*(prompts or []), *([_read(file)] if file else [])]
+    prompts = [*(prompts or []), *([files.read_text(file, MAX_PROMPT_BYTES)] if file else [])]
+    if conversation and len(prompts) > 1:
+        raise InvalidValueError(f"-cnv goes on from one prompt, and there are {len(prompts)}")
+    place = flags.place(device, layers)
     import torch
 
-    from tilewave.models.loading import load
+    from tilewave.cli.chat import Chat, piped, typed
+    from tilewave.loading import load
 
     if threads:
         torch.set_num_threads(threads)
     started = time.perf_counter()
     loaded = load(
         model,
-        device="cpu" if layers == 0 else device,
+        device=place,
         dtype=dtype,
         k_format=k_format,
         v_format=v_format,
         context=context or None,
         backend=backend,
-        mmap=False if no_mmap else None if mmap is None else bool(mmap),
+        mmap=flags.mapped(loading, no_mmap) if mmap is None or no_mmap else bool(mmap),
+        step_tokens=flags.step_tokens(batch, ubatch),
     )
     templated = loaded.has_chat_template and not raw
     load_seconds = time.perf_counter() - started
     if not raw and not templated:
         note("This model has no chat template, so the text is continued as it is.")
 
-    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
-    options: dict[str, Any] = sampling | {"seed": None if seed < 0 else seed}
-    options["max_new_tokens"] = loaded.context if predict < 0 else predict
-    opening = [{"role": "system", "content": system}] if system else []
-
-    def render(turns: list[dict[str, str]]) -> Any:
-        return [*opening, *turns] if templated else "".join(turn["content"] for turn in (*opening, *turns))
-
+    options: dict[str, Any] = {
+        "max_new_tokens": loaded.context if predict < 0 else predict,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "repetition_penalty": repetition_penalty,
+        "presence_penalty": presence_penalty,
+        "frequency_penalty": frequency_penalty,
+        "seed": None if seed < 0 else seed,
+    }
+    chat = Chat(loaded, system, templated, options)
     if len(prompts) > 1:
-        replies = loaded.generate([render([_user(prompt)]) for prompt in prompts], **options)
-        print("\n\n".join(f"[{number}] {plain(reply)}" for number, reply in enumerate(replies, 1)))
-        calls = [loaded.statistics]
+        chat.answer_all(prompts)
     elif prompts:
-        _answer(loaded, render([_user(prompts[0])]), options)
-        calls = [loaded.statistics]
-    else:
-        calls = _chat(loaded, render, options)
-    _summarize(loaded, load_seconds, calls)
-
-
-def _read(file: Path) -> str:
-    try:
-        return file.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise InvalidValueError(f"{file} cannot be read as UTF-8 text: {error}") from None
-
-
-def _user(text: str) -> dict[str, str]:
-    return {"role": "user", "content": text}
-
-
-def _answer(model: "Model", prompt: Any, options: dict[str, Any]) -> str:
-    """Stream one reply. Ctrl-C ends the reply, not the program."""
-    reply = ""
-    try:
-        for piece in model.stream(prompt, **options):
-            print(plain(piece), end="", flush=True)
-            reply += piece
-    except KeyboardInterrupt:
-        pass
-    print(flush=True)
-    return reply
-
-
-def _chat(model: "Model", render: Callable[[list[dict[str, str]]], Any], options: dict[str, Any]) -> list["Statistics"]:
-    turns: list[dict[str, str]] = []
-    calls: list[Statistics] = []
-    interactive = sys.stdin.isatty()
-    if interactive:
-        note("Type a message. /clear starts again; /exit or Ctrl-D ends.")
-    while True:
-        try:
-            if interactive:
-                print("> ", end="", file=sys.stderr, flush=True)
-            line = input().strip()
-        except (EOFError, KeyboardInterrupt):
-            return calls
-        if line == "/exit":
-            return calls
-        if line == "/clear":
-            turns.clear()
-        elif line:
-            try:
-                reply = _answer(model, render([*turns, _user(line)]), options)
-            except InvalidValueError as error:
-                if not interactive:
-                    raise
-                note(f"{error}. The chat so far is kept; /clear starts again.")
-                continue
-            turns += [_user(line), {"role": "assistant", "content": reply}]
-            calls.append(model.statistics)
+        chat.answer(prompts[0])
+    if not prompts or (conversation and not single_turn):
+        chat.converse(typed() if sys.stdin.isatty() else sys.stdin if conversation else piped(sys.stdin), single_turn)
+    _summarize(loaded, load_seconds, chat.calls)
 
 
 def _summarize(model: "Model", load_seconds: float, calls: list["Statistics"]) -> None:
@@ -148,8 +114,6 @@ def _summarize(model: "Model", load_seconds: float, calls: list["Statistics"]) -
     def rate(tokens: float, seconds: float) -> str:
         return f"{tokens} tokens, {tokens / seconds:.1f} tokens/s" if seconds else "0 tokens"
 
-    if total("context_full"):
-        note(f"The reply stopped because the context of {model.context} tokens is full.")
     backend = next((call.backend for call in calls if call.backend), "none")
     note(
         f"load {load_seconds + total('warm_up_seconds'):.2f} s"

@@ -26,7 +26,9 @@ def command(
         for job in plan.jobs:
             print(plain(shlex.join([*(f"{key}={value}" for key, value in job.environment.items()), *job.command])))
         return
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that the running job is stopped too
+    for ending in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):  # so that the running job is stopped too
+        if signal.getsignal(ending) != signal.SIG_IGN:  # as under nohup
+            signal.signal(ending, lambda number, _: sys.exit(128 + number))
     ran = failed = 0
     with store.locked(results):
         for number, job in enumerate(plan.jobs, 1):

@@ -2,16 +2,22 @@
 
 In memory a fused format is split into planes, so that every load is aligned:
 
-- `low` and `high` hold the codes' bits as int32 words, as many for each 32 values as the plane has bits. Values 4i to
-  4i + 3 lie in the four bytes of word i % bits, from bit i // bits * bits: one shift and mask feeds a dot product.
+- `low` and `high` hold the codes' bits as int32 words, as many for each 32 values as the plane has bits. Each 16 values
+  are dealt in the order 0, 8, 1, 9 and so on, into quads. Quad i lies in the four bytes of word i % bits, from bit
+  i // bits * bits. So one shift and mask feeds a dot product of bytes, or gives two neighbours as halves of a word,
+  and a quad is just what one thread holds of a matrix instruction's operand.
 - `scales` holds a block's scale and offset as one integer, and `subs` the sub-scales of 32 values as one.
 
-Any other format has the one plane `raw`.
+`lattice.py` describes the planes of the IQ1 to IQ3 formats. A plain type has the one plane `raw`.
+
+tq1_0 keeps ggml's bytes, 48 in `low` and 4 in `high`. Each is a fraction of 256 whose digits in base 3 are codes: first
+32 bytes give five runs of 32 values, a digit each, then 16 bytes five runs of 16, and the last 4 bytes four runs of 4.
 """
 
 import torch
 from torch import Tensor
 
+from tilewave.formats import lattice
 from tilewave.formats.bits import Bits
 from tilewave.formats.table import Format
 
@@ -25,9 +31,16 @@ def geometry(format: Format) -> dict[str, tuple[int, torch.dtype]]:
     """Each plane's elements for one block, and their type."""
     if not format.fused:
         return {"raw": (format.size, torch.uint8)}
-    planes = {name: (format.block // 32 * field.width, torch.int32) for name, field in _code_fields(format).items()}
-    planes["scales"] = (1, _INTEGERS[format.scale_bytes])
-    return planes | ({"subs": (format.block // 32, _INTEGERS[format.sub_bytes])} if format.subs else {})
+    units = format.block // 32
+    words = (
+        {"low": 12, "high": 1} if format.ternary else {"low": units * format.low_bits, "high": units * format.high_bits}
+    )
+    planes = {name: (count, torch.int32) for name, count in words.items() if count}
+    if not format.float_subs:
+        planes["scales"] = (1, _INTEGERS[format.scale_bytes])
+    if format.sub_bytes:
+        planes["subs"] = (units, _INTEGERS[format.sub_bytes])
+    return planes
 
 
 def _code_fields(format: Format) -> dict[str, Bits]:
@@ -46,20 +59,27 @@ def _retyped(rows: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _words(codes: Tensor, width: int) -> Tensor:
     packed = codes.new_empty(len(codes), codes.shape[1] * width // 8)
-    _ours(width).write(packed, codes)
+    _ours(width).write(packed, codes.unflatten(1, (codes.shape[1] // 16, 2, 8)).transpose(2, 3).flatten(1))
     return _retyped(packed, torch.int32)
 
 
 def _codes(words: Tensor, width: int) -> Tensor:
-    return _ours(width).read(_retyped(words, torch.uint8), words.shape[1] * 32 // width)
+    dealt = _ours(width).read(_retyped(words, torch.uint8), words.shape[1] * 32 // width)
+    return dealt.unflatten(1, (dealt.shape[1] // 16, 8, 2)).transpose(2, 3).flatten(1)
 
 
 def from_ggml(raw: Tensor, format: Format) -> Planes:
     if not format.fused:
         return {"raw": raw}
+    if format.lattice:
+        arranged = lattice.from_ggml(raw, format.lattice)
+        return {name: _retyped(arranged[name], dtype) for name, (_, dtype) in geometry(format).items()}
     planes = {name: _words(field.read(raw, format.block), field.width) for name, field in _code_fields(format).items()}
-    scales = raw[:, format.scale_start : format.scale_start + format.scale_bytes]
-    planes["scales"] = _retyped(scales, _INTEGERS[format.scale_bytes])
+    if format.ternary:
+        planes = {"low": _retyped(raw[:, :48], torch.int32), "high": _retyped(raw[:, 48:52], torch.int32)}
+    if not format.float_subs:
+        scales = raw[:, format.scale_start : format.scale_start + format.scale_bytes]
+        planes["scales"] = _retyped(scales, _INTEGERS[format.scale_bytes])
     if format.subs:
         subs = format.subs.read(raw, format.block // 32 * format.sub_bytes)
         planes["subs"] = _retyped(subs, _INTEGERS[format.sub_bytes])
@@ -69,10 +89,15 @@ def from_ggml(raw: Tensor, format: Format) -> Planes:
 def to_ggml(planes: Planes, format: Format) -> Tensor:
     if not format.fused:
         return planes["raw"]
+    if format.lattice:
+        return lattice.to_ggml(_as_bytes(planes), format.lattice, format.size)
+    if format.ternary:
+        return torch.cat([_retyped(planes[name], torch.uint8) for name in ("low", "high", "scales")], 1)
     raw = planes["low"].new_empty((len(planes["low"]), format.size), dtype=torch.uint8)
     for name, field in _code_fields(format).items():
         field.write(raw, _codes(planes[name], field.width))
-    raw[:, format.scale_start : format.scale_start + format.scale_bytes] = _retyped(planes["scales"], torch.uint8)
+    if not format.float_subs:
+        raw[:, format.scale_start : format.scale_start + format.scale_bytes] = _retyped(planes["scales"], torch.uint8)
     if format.subs:
         format.subs.write(raw, _retyped(planes["subs"], torch.uint8))
     return raw
@@ -80,8 +105,12 @@ def to_ggml(planes: Planes, format: Format) -> Tensor:
 
 def decode(planes: Planes, format: Format) -> Tensor:
     """Float32 values."""
+    if format.lattice:
+        return lattice.decode(_as_bytes(planes) | {"subs": planes["subs"]}, format.lattice)
+    if format.ternary:
+        return _decode_ternary(_as_bytes(planes))
     if format.low is None:
-        return _decode_raw(planes["raw"], format)
+        return _retyped(planes["raw"], FLOAT_TYPES[format.name]).float()
     codes = _codes(planes["low"], format.low.width)
     if format.high:
         codes |= _codes(planes["high"], format.high.width) << format.low.width
@@ -89,12 +118,17 @@ def decode(planes: Planes, format: Format) -> Tensor:
     if format.table:
         # Not indexed from a table on the device: copying one there cannot be captured in a graph.
         levels = sum(((codes == code) * level for code, level in enumerate(format.table)), torch.zeros_like(levels))
-    if format.exponent_scale:
+    if format.float_subs:
+        stored = _retyped(planes["subs"], torch.uint8)
+        factors = torch.where(stored == 0x7F, 0, ((stored & 0x7F).short() << 7).view(torch.float16).float() * 128)[
+            :, :, None
+        ]
+    elif format.exponent_scale:
         exponent = planes["scales"].int()
         factors = torch.where(exponent < 2, (exponent + 1) << 21, (exponent - 1) << 23).view(torch.float32)[:, None]
     else:
         factors = _retyped(planes["scales"], torch.float16).float()[:, None]
-    if format.subs:
+    if format.subs and not format.float_subs:
         subs = _retyped(planes["subs"], torch.int8).unflatten(1, (format.block // format.group, factors.shape[2]))
         factors = factors * subs
     values = levels.unflatten(1, (format.block // format.group, format.group)) * factors[..., :1]
@@ -103,13 +137,14 @@ def decode(planes: Planes, format: Format) -> Tensor:
     return values.flatten(1)
 
 
-def _decode_raw(raw: Tensor, format: Format) -> Tensor:
-    if format.name in FLOAT_TYPES:
-        return _retyped(raw, FLOAT_TYPES[format.name]).float()
-    import gguf
+def _as_bytes(planes: Planes) -> Planes:
+    return {name: _retyped(plane, torch.uint8) for name, plane in planes.items()}
 
-    values = gguf.dequantize(raw.cpu().contiguous().numpy(), gguf.GGMLQuantizationType(format.ggml_id))
-    return torch.from_numpy(values).to(raw.device)
+
+def _decode_ternary(planes: Planes) -> Tensor:
+    runs = ((planes["low"][:, :32], 5), (planes["low"][:, 32:], 5), (planes["high"], 4))
+    fractions = torch.cat([run * 3**digit for run, digits in runs for digit in range(digits)], 1)  # which wrap at 256
+    return ((fractions.short() * 3 >> 8) - 1) * planes["scales"].view(torch.float16).float()
 
 
 def encode(x: Tensor, format: Format) -> Planes:

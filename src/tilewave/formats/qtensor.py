@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from tilewave.errors import InvalidTypeError, InvalidValueError
-from tilewave.formats import codec
+from tilewave.formats import codec, lattice
 from tilewave.formats.codec import Planes
 from tilewave.formats.table import CACHE_FORMATS, Format, named
 
-_AT_ONCE = 2**24  # values in one step of a conversion, which bounds its temporaries
+_AT_ONCE = 2**24  # values in one step of a conversion, which bounds its temporaries; a GPU takes four times as many
 
 
 class QTensor:
@@ -25,6 +25,8 @@ class QTensor:
         name, first = next(iter(planes.items()))
         self.shape = torch.Size([*first.shape[:-1], first.shape[-1] // codec.geometry(format)[name][0] * format.block])
         self.format, self.device = format.name, first.device
+        if format.lattice:  # now, since a call under capture could not copy it to the device
+            lattice.grid(format.lattice, self.device)
 
     @classmethod
     def from_ggml(cls, raw: Any, format: str, shape: Sequence[int]) -> Self:
@@ -92,6 +94,7 @@ class QTensor:
     def _indices(self, index: Any) -> dict[str, tuple[Any, ...]]:
         """The index for each plane."""
         parts, block = list(index) if isinstance(index, tuple) else [index], self._format.block
+        parts = [torch.as_tensor(part, device="cpu") if isinstance(part, np.ndarray) else part for part in parts]
         masks = [part.ndim - 1 for part in parts if isinstance(part, Tensor) and part.dtype == torch.bool]
         axes, channels = sum(part is not None and part is not ... for part in parts) + sum(masks), slice(None)
         has_ellipsis = any(part is ... for part in parts)
@@ -146,7 +149,8 @@ def _convert(
     leading, count = first.shape[:-1], first.shape[:-1].numel() * blocks
     results = {name: first.new_empty((count, each), dtype=dtype) for name, (each, dtype) in geometry.items()}
     if count and not first.is_meta:
-        rows, step = {name: plane.reshape(count, -1) for name, plane in source.items()}, _AT_ONCE // format.block
+        rows = {name: plane.reshape(count, -1) for name, plane in source.items()}
+        step = _AT_ONCE * (4 if first.is_cuda else 1) // format.block
         for start in range(0, count, step):
             for name, part in change({name: plane[start : start + step] for name, plane in rows.items()}).items():
                 results[name][start : start + step] = part
@@ -170,12 +174,6 @@ def planes_of(tensor: Stored) -> Planes:
 def each_plane(tensor: Any, change: Callable[[Tensor], Tensor]) -> Any:
     """Apply a change of the leading axes to a tensor of either kind."""
     return tensor._each(change) if isinstance(tensor, QTensor) else change(tensor)
-
-
-def joined(parts: Sequence[QTensor]) -> QTensor:
-    """Tensors of one format, end to end on their first axis."""
-    first = parts[0]
-    return QTensor(first._format, {name: torch.cat([part._planes[name] for part in parts]) for name in first._planes})
 
 
 def unwrapped(tensor: Any) -> Any:

@@ -3,15 +3,17 @@
 from dataclasses import dataclass
 
 from tilewave.errors import InvalidValueError
+from tilewave.formats import lattice as lattices
 from tilewave.formats.bits import Bits, Joined, SixBitPairs
+from tilewave.formats.lattice import Lattice
 
 
 @dataclass(frozen=True)
 class Format:
     """A block holds `block` values in `size` bytes.
 
-    A format with `low` is fused: the kernels decode it, from this description alone. A value is
-    `scale * level + offset`, where the level is `table[code]` or `code - zero`, and a code of 8 bits is signed. With
+    The kernels decode a format from this description alone. With `low`, a value is `scale * level + offset`, where the
+    level is `table[code]` or `code - zero`, and a code of 8 bits is signed. With
     `subs`, each `group` of values multiplies the scale by its own integer, and the offset by minus another.
     """
 
@@ -28,14 +30,30 @@ class Format:
     exponent_scale: bool = False  # the scale is one byte e, for 2 ** (e - 128)
     group: int = 32
     subs: Bits | Joined | SixBitPairs | None = None
+    float_subs: bool = False  # they are unsigned FP8, halved, and there is no scale
+    lattice: Lattice | None = None
+    ternary: bool = False  # five codes in a byte, as `codec` describes
+
+    def nbytes(self, values: int) -> int:
+        return values // self.block * self.size
 
     @property
     def fused(self) -> bool:
-        return self.low is not None
+        """Whether it is held in planes. The others are plain floating-point types."""
+        return self.block > 1
+
+    @property
+    def low_bits(self) -> int:
+        """Of each value, and so the words of a unit of 32, in the `low` plane."""
+        return 8 // self.lattice.entry if self.lattice else self.low.width if self.low else 0
+
+    @property
+    def high_bits(self) -> int:
+        return int(self.lattice.signs is not None) if self.lattice else self.high.width if self.high else 0
 
     @property
     def bits(self) -> int:
-        return sum(field.width for field in (self.low, self.high) if field)
+        return self.low_bits + self.high_bits
 
     @property
     def scale_bytes(self) -> int:
@@ -44,6 +62,8 @@ class Format:
     @property
     def sub_bytes(self) -> int:
         """For each 32 values."""
+        if self.lattice:
+            return self.lattice.sub_bytes
         return 32 // self.group * (1 + self.has_offset) if self.subs else 0
 
 
@@ -70,13 +90,18 @@ FORMATS = {format.name.lower(): format for format in (
     Format("mxfp4", 39, 32, 17, Bits(1, 4, 16), table=_FP4_DOUBLED, exponent_scale=True),
     Format("q1_0", 41, 128, 18, Bits(2, 1), table=(-1, 1)),
     Format("q2_0", 42, 64, 18, Bits(2, 2), zero=1),
+    Format("nvfp4", 40, 64, 36, Bits(4, 4, 8), table=_FP4_DOUBLED, group=16, subs=Bits(0, 8), float_subs=True),
+    Format("tq1_0", 34, 256, 54, zero=1, scale_start=52, ternary=True),
+
+    Format("iq1_s", 19, 256, 50, lattice=lattices.IQ1_S),
+    Format("iq1_m", 29, 256, 56, lattice=lattices.IQ1_M, group=16),
+    Format("iq2_xxs", 16, 256, 66, lattice=lattices.IQ2_XXS),
+    Format("iq2_xs", 17, 256, 74, lattice=lattices.IQ2_XS, group=16),
+    Format("iq2_s", 22, 256, 82, lattice=lattices.IQ2_S, group=16),
+    Format("iq3_xxs", 18, 256, 98, lattice=lattices.IQ3_XXS),
+    Format("iq3_s", 21, 256, 110, lattice=lattices.IQ3_S),
 
     Format("f32", 0, 1, 4), Format("f16", 1, 1, 2), Format("bf16", 30, 1, 2), Format("f8_e4m3", 43, 1, 1),
-
-    # These stay in ggml's layout, and the gguf package decodes them on the CPU.
-    Format("iq2_xxs", 16, 256, 66), Format("iq2_xs", 17, 256, 74), Format("iq3_xxs", 18, 256, 98),
-    Format("iq1_s", 19, 256, 50), Format("iq3_s", 21, 256, 110), Format("iq2_s", 22, 256, 82),
-    Format("iq1_m", 29, 256, 56), Format("tq1_0", 34, 256, 54), Format("nvfp4", 40, 64, 36),
 )}
 # fmt: on
 

@@ -1,1 +1,80 @@
-"""Running language models: loading, the decoder, sampling and generation."""
+"""The architectures that tilewave runs itself. Each file builds a decoder by asking a `WeightLoader` for tensors."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tilewave.checkpoints.checkpoint import Checkpoint
+from tilewave.checkpoints.safetensors import SafetensorsCheckpoint
+from tilewave.checkpoints.weights import WeightLoader
+from tilewave.layers.decoder import Decoder
+from tilewave.models import (
+    deepseek2,
+    gemma3,
+    gemma4,
+    glm4moe,
+    gpt_oss,
+    granite,
+    llama,
+    mistral,
+    mistral3,
+    qwen2,
+    qwen3,
+    qwen3next,
+    rwkv7,
+)
+
+
+class Architecture(NamedTuple):
+    build: Callable[[WeightLoader], Decoder]
+    safetensors: str  # its values of `model_type` in config.json
+    gguf: str  # and of `general.architecture`
+    overflows_float16: bool = False
+
+
+ARCHITECTURES = (
+    Architecture(llama.build, "llama", "llama"),  # Mistral's and Mixtral's GGUF files say llama too
+    Architecture(mistral.build, "mistral mixtral", ""),
+    Architecture(mistral3.build, "ministral3", "mistral3"),
+    Architecture(qwen2.build, "qwen2 qwen2_vl qwen2_vl_text qwen2_5_vl qwen2_5_vl_text", "qwen2 qwen2vl"),
+    Architecture(qwen3.build, "qwen3 qwen3_vl_text", "qwen3 qwen3vl"),
+    Architecture(qwen3.build_mixture, "qwen3_moe qwen3_vl_moe_text", "qwen3moe qwen3vlmoe"),
+    Architecture(qwen3next.build, "qwen3_next qwen3_5_text qwen3_5_moe_text", "qwen3next qwen35 qwen35moe"),
+    Architecture(gpt_oss.build, "gpt_oss", "gpt-oss", overflows_float16=True),
+    Architecture(gemma3.build, "gemma3_text", "gemma3", overflows_float16=True),
+    Architecture(gemma4.build, "gemma4_text", "gemma4", overflows_float16=True),
+    Architecture(deepseek2.build, "deepseek_v2 deepseek_v3 glm4_moe_lite", "deepseek2"),
+    Architecture(glm4moe.build, "glm4_moe", "glm4moe"),
+    Architecture(granite.build, "granite granitemoe", "granite granitemoe"),
+    Architecture(rwkv7.build, "rwkv7", "rwkv7"),
+)
+SAFETENSORS = {name: own for own in ARCHITECTURES for name in own.safetensors.split()}
+GGUF = {name: own for own in ARCHITECTURES for name in own.gguf.split()}
+# These hold one of the above as their text part.
+MULTIMODAL = (
+    "gemma3",
+    "gemma4",
+    "mistral3",
+    "qwen2_vl",
+    "qwen2_5_vl",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+    "qwen3_5",
+    "qwen3_5_moe",
+)
+
+
+def known(checkpoint: Checkpoint) -> dict[str, Architecture]:
+    return GGUF if checkpoint.is_gguf else SAFETENSORS
+
+
+def architecture(checkpoint: Checkpoint) -> Architecture | None:
+    """A multimodal checkpoint is narrowed to its text part."""
+    name = checkpoint.settings.get("model_type")
+    if isinstance(checkpoint, SafetensorsCheckpoint) and name in MULTIMODAL:
+        text = checkpoint.settings.get("text_config") or {}
+        name = (
+            text.get("model_type", name if name in SAFETENSORS else f"{name}_text") if isinstance(text, dict) else None
+        )
+        if isinstance(name, str) and name in SAFETENSORS:
+            checkpoint.keep_text_part(name)
+    return known(checkpoint).get(name) if isinstance(name, str) else None

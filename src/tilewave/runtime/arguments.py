@@ -7,6 +7,7 @@ from numbers import Integral, Real
 import torch
 
 from tilewave.errors import InvalidTypeError, InvalidValueError
+from tilewave.runtime.tracing import Size
 
 _DEBUG_KEY = os.environ.encodekey("TILEWAVE_DEBUG")
 
@@ -30,6 +31,8 @@ def positive(name: str, value: object) -> float:
 
 
 def integer(name: str, value: object, *, least: float = -math.inf, most: float = math.inf) -> int:
+    if type(value) is Size and least <= value <= most:  # converting it would tie the trace to this value
+        return value  # type: ignore[return-value]
     if not isinstance(value, Integral):
         raise InvalidTypeError(f"{name} is {type(value).__name__}; it must be an integer")
     number(name, value, least=least, most=most)

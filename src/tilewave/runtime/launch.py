@@ -3,15 +3,23 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
-from tilewave.runtime.buffer import Buffer
+from tilewave.runtime.tensor_spec import TensorSpec
 from tilewave.target import Target
+
+
+class Step(NamedTuple):
+    """The useful work of one pass of a program's hot loop, by which the audit judges its instructions."""
+
+    operations: int = 0
+    bytes: float = 0  # only if reading them should bound it
+    inner_trips: int = 1  # of a loop within it
 
 
 @dataclass(frozen=True)
 class Launch:
-    """One kernel with its grid and arguments, in which Buffers stand for tensors.
+    """One kernel with its grid and arguments, in which TensorSpecs stand for tensors.
 
     A launch with an empty grid is compiled and not run. A plan lists the kernels that other lengths would need that
     way, so that nothing compiles after the first call.
@@ -24,6 +32,7 @@ class Launch:
     options: Mapping[str, Any]
     detail: str = ""  # the tile, in words
     multiplies: bool = False  # whether its code must hold matrix instructions
+    step: Step | None = None
 
     @property
     def runs(self) -> bool:
@@ -31,18 +40,29 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class HostCall:
+    """A function of PyTorch's between two launches, such as the vendor's matrix product."""
+
+    after: int  # this many of the plan's launches
+    function: Callable[..., object]
+    arguments: tuple[Any, ...]  # in which TensorSpecs stand for tensors
+
+
+@dataclass(frozen=True)
 class Plan:
     launches: list[Launch]
-    scratch: list[Buffer] = field(default_factory=list)
+    scratch: list[TensorSpec] = field(default_factory=list)
+    kept: list[TensorSpec] = field(default_factory=list)  # scratch that is returned, for later calls to read
+    host_calls: list[HostCall] = field(default_factory=list)
 
 
 def options(target: Target, warps: int, stages: int = 1, resident: int | None = None) -> dict[str, Any]:
-    """Compiler options for a kernel that begins with `device.follow_previous_kernel`.
+    """Compiler options for a kernel that begins with `pdl_wait`.
 
     `resident` is how many programs share an SM's registers. Left to itself, ptxas will spill a few to fit one more.
     """
     chosen = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
-    if target.overlaps_launches:
+    if target.has_pdl:
         chosen["launch_pdl"] = True
     if resident and not target.is_amd:
         chosen["maxnreg"] = min(255, 2048 // (warps * resident) // 8 * 8)

@@ -83,7 +83,7 @@ class Compiled:
 
         def fake(**arguments: Any) -> Any:
             if any(arguments[own] is not None for own in written):
-                from tilewave.runtime.inductor import mend_view_offsets  # which takes seconds to import
+                from tilewave.runtime.compat.inductor import mend_view_offsets  # which takes seconds to import
 
                 mend_view_offsets()
             return allocate(**arguments)

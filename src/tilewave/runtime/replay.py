@@ -1,7 +1,7 @@
 """Turns a plan into a function that launches it on any tensors of the same layout, in a few microseconds."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache, partial
 from types import CodeType
 from typing import Any
 
@@ -9,97 +9,156 @@ import numpy as np
 import torch
 
 from tilewave.formats.qtensor import planes_of
-from tilewave.runtime import compiler
-from tilewave.runtime.buffer import Buffer
-from tilewave.runtime.dispatch import Tensors
-from tilewave.runtime.launch import Plan, ceil_div, map_arguments
+from tilewave.runtime.compat import compiler, pytorch
+from tilewave.runtime.launch import Launch, Plan, ceil_div, map_arguments
+from tilewave.runtime.tensor_spec import ConstantSpec, Tensors, TensorSpec
+from tilewave.runtime.tracing import Size
 from tilewave.target import Target
 
 _SCRATCH_ALIGNMENT = 256
 
 
-# What torch.compile's own code allocates with. torch.empty takes three times as long.
-_empty_on_current_device = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+class Replay:
+    """A plan with its binaries loaded. What may change with a call's lengths is set apart, as `sizes`."""
+
+    def __init__(self, plan: Plan, new: Sequence[TensorSpec], target: Target, device: torch.device) -> None:
+        self._plan, self._new, self._index = plan, new, device.index
+        with torch.cuda.device(device.index):
+            binaries = compiler.load(plan.launches, target, device.index)
+        self._offsets, scratch_bytes = {}, 0
+        for buffer in plan.scratch:
+            self._offsets[buffer.name] = scratch_bytes
+            scratch_bytes += ceil_div(buffer.ptr_range(), _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        self._running = [index for index, launch in enumerate(plan.launches) if launch.runs]
+        launches = [plan.launches[index] for index in self._running]
+        self._starters = [compiler.starter(binaries[index]) for index in self._running]
+        self._fill, traced = _filler(tuple(launch.arguments for launch in launches), self._offsets, device)
+        grids = tuple((*launch.grid, 1, 1)[:3] for launch in launches)
+        self.sizes = tuple((buffer.shape, buffer.strides) for buffer in new), scratch_bytes, grids, traced
+
+    def with_sizes(self, sizes: tuple[Any, ...]) -> Callable[[Tensors], None]:
+        """A function that adds the new results to its tensors and launches the plan."""
+        layouts, scratch_bytes, grids, traced = sizes
+        index, new, starters, fill = self._index, self._new, self._starters, self._fill
+
+        def run(tensors: Tensors) -> None:
+            if pytorch.current_device() != index:
+                with torch.cuda.device(index):
+                    return run(tensors)
+            for result, (shape, strides) in zip(new, layouts, strict=True):
+                tensors[result.name] = pytorch.empty_on_current_device(shape, strides, result.dtype)
+            scratch = pytorch.empty_on_current_device((scratch_bytes,), (1,), torch.uint8) if scratch_bytes else None
+            stream = pytorch.current_stream(index)
+            starts = zip(
+                starters, grids, fill(tensors, 0 if scratch is None else scratch.data_ptr(), traced), strict=True
+            )
+            if self._plan.host_calls:
+                return self._start_between_host_calls(tensors, scratch, stream, starts)
+            for start, grid, arguments in starts:
+                start(grid, stream, arguments)
+
+        return run
+
+    def _start_between_host_calls(self, tensors: Tensors, scratch: Any, stream: int, starts: Iterable[Any]) -> None:
+        everything = tensors | {
+            spec.name: scratch[self._offsets[spec.name] :][: spec.ptr_range()].view(spec.dtype).view(spec.shape)
+            for spec in self._plan.scratch
+        }
+        bound = [partial(start, grid, stream, arguments) for start, grid, arguments in starts]
+        _in_order(self._plan, everything, lambda index: bound[self._running.index(index)]())
 
 
-def prepare(plan: Plan, new: Sequence[Buffer], target: Target, device: torch.device) -> Callable[[Tensors], None]:
-    """A function that adds the `new` results to its tensors and launches the plan."""
-    results = [(buffer.name, buffer.shape, buffer.strides, buffer.dtype) for buffer in new]
-    index = device.index
-    with torch.cuda.device(index):
-        binaries = compiler.load(plan.launches, target, index)
-    offsets, scratch_bytes = {}, 0
-    for buffer in plan.scratch:
-        offsets[buffer.name] = scratch_bytes
-        scratch_bytes += ceil_div(buffer.ptr_range(), _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
-    running = [(launch, binary) for launch, binary in zip(plan.launches, binaries, strict=True) if launch.runs]
-    starters = [compiler.starter(binary, launch.grid) for launch, binary in running]
-    fill = _filler(tuple(launch.arguments for launch, _ in running), offsets)
-
-    def replay(tensors: Tensors) -> None:
-        if torch._C._cuda_getDevice() != index:
-            with torch.cuda.device(index):
-                return replay(tensors)
-        for name, shape, strides, dtype in results:
-            tensors[name] = _empty_on_current_device(shape, strides, dtype)
-        scratch = _empty_on_current_device((scratch_bytes,), (1,), torch.uint8) if scratch_bytes else None
-        stream = torch._C._cuda_getCurrentRawStream(index)
-        for start, arguments in zip(starters, fill(tensors, 0 if scratch is None else scratch.data_ptr()), strict=True):
-            start(stream, arguments)
-
-    return replay
+def prepare(plan: Plan, new: Sequence[TensorSpec], target: Target, device: torch.device) -> Callable[[Tensors], None]:
+    replay = Replay(plan, new, target, device)
+    return replay.with_sizes(replay.sizes)
 
 
-def _filler(arguments: tuple[Any, ...], scratch_offsets: Mapping[str, int]) -> Callable[[Tensors, int], Any]:
-    """A function of (tensors, scratch address) that gives `arguments` with an address in place of each Buffer.
+def _in_order(plan: Plan, tensors: Tensors, start: Callable[[int], object]) -> None:
+    """Start each launch that runs, by its index, with the host calls between them."""
+    for index in range(len(plan.launches) + 1):
+        for call in plan.host_calls:
+            if call.after == index:
+                call.function(*(tensors[own.name] if isinstance(own, TensorSpec) else own for own in call.arguments))
+        if index < len(plan.launches) and plan.launches[index].runs:
+            start(index)
 
-    It is one generated expression, because walking the nested tuples at each call costs more than the launches do.
+
+def _filler(
+    arguments: tuple[Any, ...], scratch_offsets: Mapping[str, int], device: torch.device
+) -> tuple[Callable[[Tensors, int, Sequence[int]], Any], tuple[Size, ...]]:
+    """A function that gives `arguments` with an address in place of each TensorSpec, and the traced sizes in them.
+
+    It takes the tensors, the scratch's address and a value for each of those sizes. It is one generated expression,
+    because walking the nested tuples at each call costs more than the launches do.
     """
     constants: list[Any] = []
+    traced: list[Size] = []
 
     def source(argument: Any) -> str:
         if isinstance(argument, tuple):
             return f"({''.join(source(member) + ',' for member in argument)})"
-        if isinstance(argument, Buffer):
+        if type(argument) is Size:
+            traced.append(argument)
+            return f"traced[{len(traced) - 1}]"
+        if isinstance(argument, ConstantSpec):
+            argument = argument.on_device(device).data_ptr()
+        if isinstance(argument, TensorSpec):
             name, _, plane = argument.name.partition(".")
             if name in scratch_offsets:
-                return f"scratch + {scratch_offsets[name]}"
+                return f"scratch + {source(scratch_offsets[name])}"
             return f"planes(tensors[{name!r}])[{plane!r}].data_ptr()" if plane else f"tensors[{name!r}].data_ptr()"
         constants.append(argument)
-        if isinstance(base := getattr(argument, "base", None), Buffer):
-            return f"rebased(constants[{len(constants) - 1}], tensors[{base.name!r}])"
-        return f"constants[{len(constants) - 1}]"
+        constant = f"constants[{len(constants) - 1}]"
+        if isinstance(getattr(argument, "base", None), TensorSpec):
+            return f"rebased({constant}, *{source((argument.base, tuple(argument.shape), tuple(argument.strides)))})"
+        return constant
 
     names = {"constants": constants, "rebased": _rebased, "planes": planes_of}
-    return eval(_code(f"lambda tensors, scratch: {source(arguments)}"), names)
+    return eval(_code(f"lambda tensors, scratch, traced: {source(arguments)}"), names), tuple(traced)
 
 
 @lru_cache(maxsize=256)
 def _code(expression: str) -> CodeType:
-    """A growing dense cache has a new layout at every step, and the same expression."""
+    """The plans of a model's layers and steps share a few expressions."""
     return compile(expression, "<arguments>", "eval")
 
 
-def _rebased(descriptor: Any, tensor: torch.Tensor) -> Any:
-    """A copy of a TMA descriptor for another tensor of the same layout, without repeating its checks."""
+class _Address(int):
+    """All that Triton's launcher asks of a descriptor's tensor."""
+
+    def data_ptr(self) -> int:
+        return int(self)
+
+
+def _rebased(descriptor: Any, address: int, shape: Sequence[int], strides: Sequence[int]) -> Any:
+    """A copy of a TMA descriptor for another tensor, without repeating its checks."""
     copy = object.__new__(type(descriptor))
-    copy.__dict__ = {**descriptor.__dict__, "base": tensor}
+    copy.__dict__ = {**descriptor.__dict__, "base": _Address(address), "shape": shape, "strides": strides}
     return copy
 
 
-def interpret(plan: Plan, device: torch.device, tensors: Tensors) -> None:
+def interpret(plan: Plan, tensors: Tensors) -> None:
+    from tilewave.runtime.compat import interpreter
+
+    with interpreter.mended(), np.errstate(all="ignore"):  # masked lanes compute with infinities, as they do on a GPU
+        run_on_host(lambda launch, arguments: interpreter.launch(launch.kernel, launch.grid, arguments), plan, tensors)
+
+
+def run_on_host(start: Callable[[Launch, tuple[Any, ...]], object], plan: Plan, tensors: Tensors) -> None:
+    """`start` gets each launch, and its arguments with tensors in place of their specs."""
+    device = next(iter(tensors.values())).device
     # Scratch is filled with NaN or -1, so that a read of something unwritten shows.
     scratch = {b.name: torch.full((b.ptr_range(),), 255, dtype=torch.uint8, device=device) for b in plan.scratch}
-    everything = {**tensors, **scratch}
+    everything = tensors | {spec.name: scratch[spec.name].view(spec.dtype).view(spec.shape) for spec in plan.scratch}
 
     def tensor_for(argument: Any) -> Any:
-        if not isinstance(argument, Buffer):
+        if isinstance(argument, ConstantSpec):
+            return argument.on_device(device)
+        if not isinstance(argument, TensorSpec):
             return argument
         name, _, plane = argument.name.partition(".")
         tensor = planes_of(everything[name])[plane].detach()
         return tensor.view(argument.dtype) if tensor.numel() else tensor.new_empty(0, dtype=argument.dtype)
 
-    with np.errstate(all="ignore"):  # masked lanes compute with infinities, as they do on a GPU
-        for launch in plan.launches:
-            if launch.runs:
-                launch.kernel[launch.grid](*map_arguments(tensor_for, launch.arguments))
+    launches = plan.launches
+    _in_order(plan, everything, lambda n: start(launches[n], map_arguments(tensor_for, launches[n].arguments)))

@@ -3,19 +3,27 @@
 import random
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
 import torch
 
-from tilewave import __version__
-from tilewave.models import gguf, kv, loading
-from tilewave.models.engine import Engine
-from tilewave.models.memory import allocating
-from tilewave.models.synthetic import RandomModel
-from tilewave.runtime.buffer import type_name
+from tilewave import __version__, checkpoints
+from tilewave.checkpoints.checkpoint import Checkpoint
+from tilewave.checkpoints.gguf import GgufCheckpoint
+from tilewave.checkpoints.random import RandomCheckpoint
+from tilewave.engine.core import Engine
+from tilewave.engine.native_runner import NativeRunner
+from tilewave.engine.request import Request
+from tilewave.engine.runner import Limits
+from tilewave.engine.warm_up import Step
+from tilewave.formats.table import Format
+from tilewave.layers.cache import CacheFormat, cache_format
+from tilewave.loading import Blueprint, activation_type
+from tilewave.runtime.memory import allocating
+from tilewave.runtime.tensor_spec import type_name
 from tilewave.tools import machine
 from tilewave.tools.doctor.system import processor
 from tilewave.tools.results.names import FORMAT_VERSION
@@ -35,17 +43,42 @@ class Test:
     n_gen: int
     n_depth: int
 
+    @property
+    def formats(self) -> list[Format]:
+        return [cache_format("-ctk", self.type_k), cache_format("-ctv", self.type_v)]
+
+    @property
+    def limits(self) -> Limits:
+        context = self.n_depth + self.n_prompt + self.n_gen
+        return Limits(context, min(self.n_batch, self.n_ubatch), sequences=1, cache_tokens=context)
+
+    @property
+    def steps(self) -> list[Step]:
+        """Those that are timed."""
+        chunk, prompted = self.limits.step_tokens, self.n_depth + self.n_prompt
+        starts = range(self.n_depth, prompted, chunk)
+        prompt = [(min(chunk, prompted - start), 1, min(start + chunk, prompted)) for start in starts]
+        return prompt + [(1, 1, prompted + count) for count in range(1, self.n_gen + 1)]
+
 
 class Bench:
     """One loaded model."""
 
     def __init__(
-        self, name: str, device: torch.device, dtype: str | None, backend: str | None, mmap: bool, first: Test
+        self, name: str, device: torch.device, dtype: str | None, backend: str | None, mmap: bool, tests: Sequence[Test]
     ) -> None:
-        source = loading.find(name, mmap)
-        self._device, of_cache = device, kv.float_type(_formats(first))
-        self._dtype = loading.weight_type(dtype, device, source.config.source, of_cache)
-        self._decoder, assembly = loading.load_decoder(source, device, self._dtype, backend)
+        first = tests[0]
+        checkpoint = checkpoints.find(name, mmap)
+        self._device = device
+        self._dtype = activation_type(dtype, device, checkpoint, first.formats)
+        blueprint = Blueprint.of(checkpoint, device, self._dtype, backend)
+        self._config, weights = blueprint.skeleton.config, blueprint.weights
+        self._cache_specs = blueprint.skeleton.cache_specs
+        longest = max((test.limits for test in tests), key=lambda limits: limits.context)
+        limits = replace(longest, step_tokens=max(test.limits.step_tokens for test in tests))
+        self._decoder = blueprint.load(
+            self._cache_format(first), limits, [step for test in tests for step in test.steps]
+        )
         host, is_gpu = machine.describe(device), device.type != "cpu"
         self._fields = {
             "build_commit": f"tilewave-{__version__}",
@@ -54,9 +87,9 @@ class Bench:
             "gpu_info": host["device"] if is_gpu else "",
             "backends": ("ROCm" if torch.version.hip else "CUDA") if device.type == "cuda" else device.type.upper(),
             "model_filename": name,
-            "model_type": _model_type(source, assembly.parameters),
-            "model_size": assembly.stored_bytes,
-            "model_n_params": assembly.parameters,
+            "model_type": _model_type(checkpoint, weights.parameters),
+            "model_size": weights.stored_bytes,
+            "model_n_params": weights.parameters,
             "n_gpu_layers": 99 if is_gpu else 0,
             "use_mmap": mmap,
         }
@@ -64,14 +97,12 @@ class Bench:
 
     def run(self, test: Test, repetitions: int, warm_up: bool) -> dict[str, Any]:
         torch.set_num_threads(test.n_threads)
-        config, tokens = self._decoder.config, test.n_prompt + test.n_gen
-        caching = kv.Caching.of([*_formats(test)], config.head_size, self._dtype, self._device)
-        chunk = min(test.n_batch, test.n_ubatch)
-        engine = Engine(self._decoder, replace(caching, fused=test.flash_attn), [test.n_depth + tokens], chunk)
-        started = datetime.now(UTC)
-        with allocating("a pass of the model", 0, self._device, "use a smaller depth or -ub"):
-            engine.reserve([test.n_depth + tokens])
-            samples = list(self._time(engine, test, repetitions, warm_up))
+        tokens, started = test.n_prompt + test.n_gen, datetime.now(UTC)
+        runner = NativeRunner(self._decoder, self._cache_format(test), test.limits)
+        if warm_up:
+            with allocating("a pass of the model", 0, self._device, "use a smaller depth or -ub"):
+                runner.capture({runner.shape(*step) for step in test.steps})
+        samples = list(self._time(Engine(runner), test, repetitions, warm_up))
         rates = [1e9 * tokens / sample for sample in samples]
         return {
             **self._fields,
@@ -83,42 +114,50 @@ class Bench:
             "avg_ts": round(statistics.fmean(rates), 6),
             "stddev_ts": round(_deviation(rates), 6),
             **self._versions,
-            "tilewave_backend": engine.backend() if test.flash_attn else "plain",
+            "tilewave_backend": runner.attention_backend() if test.flash_attn else "plain",
             "dtype": type_name(self._dtype),
             "format_version": FORMAT_VERSION,
             "samples_ns": samples,
             "samples_ts": [round(rate, 4) for rate in rates],
         }
 
+    def _cache_format(self, test: Test) -> CacheFormat:
+        k, v = test.formats
+        return replace(CacheFormat.of(k, v, self._cache_specs, self._dtype), plain_attention=not test.flash_attn)
+
     def _time(self, engine: Engine, test: Test, repetitions: int, warm_up: bool) -> Iterator[int]:
         """Tokens are random, nothing is sampled, and each generated token waits for the device."""
         source = random.Random(0)
 
         def draw(count: int) -> list[int]:
-            return [source.randrange(self._decoder.config.vocabulary) for _ in range(count)]
+            return [source.randrange(self._config.vocab_size) for _ in range(count)]
 
         def once(generated: int) -> int:
-            del engine.tokens[0][test.n_depth :]
-            prompt, tokens = draw(test.n_prompt), draw(generated)
-            self._wait()
+            request, prompt, tokens = Request(list(depth)), draw(test.n_prompt), draw(generated)
+            engine.add(request)
+            drain(engine)
             started = time.perf_counter_ns()
-            if prompt:
-                engine.last_logits([prompt])
-                self._wait()
+            request.tokens += prompt
+            drain(engine)
             for token in tokens:
-                engine.decode([token])
-                self._wait()
-            return time.perf_counter_ns() - started
+                request.tokens.append(token)
+                drain(engine)
+            ended = time.perf_counter_ns()
+            engine.abort(request)
+            return ended - started
 
-        if test.n_depth:
-            engine.last_logits([draw(test.n_depth)])
+        depth = draw(test.n_depth)
         if warm_up:
             once(min(test.n_gen, 1))
         return (once(test.n_gen) for _ in range(repetitions))
 
-    def _wait(self) -> None:
-        if self._device.type != "cpu":
-            torch.accelerator.synchronize(self._device)
+
+def drain(engine: Engine) -> None:
+    """Compute every token that the engine has been given, and wait for the device."""
+    while engine.busy:
+        for event in engine.step():
+            if event.error:
+                raise event.error
 
 
 # llama-bench's other fields, with the values that describe what tilewave does.
@@ -130,22 +169,18 @@ _NOT_APPLICABLE = {
 }
 
 
-def _formats(test: Test) -> list[Any]:
-    return [kv.cache_format("-ctk", test.type_k), kv.cache_format("-ctv", test.type_v)]
-
-
 def _deviation(samples: list[Any]) -> float:
     return statistics.stdev(samples) if len(samples) > 1 else 0.0
 
 
-def _model_type(source: Any, parameters: int) -> str:
-    if isinstance(source, RandomModel):
+def _model_type(source: Checkpoint, parameters: int) -> str:
+    if isinstance(source, RandomCheckpoint):
         return source.description
     size = f"{parameters / 1e9:.1f}B" if parameters >= 1e9 else f"{parameters / 1e6:.0f}M"
     kind = ""
-    if isinstance(source, gguf.GgufFile):
+    if isinstance(source, GgufCheckpoint):
         from gguf import LlamaFileType
 
         names = {member.value: member.name.partition("_")[2] for member in LlamaFileType}
         kind = names.get(source.metadata.get("general.file_type"), "")
-    return f"{source.config.source['model_type']} {size} {kind}".strip()
+    return f"{source.settings['model_type']} {size} {kind}".strip()

@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 
-from tilewave.models.memory import available
 from tilewave.ops.attention.cases import AttentionCase
 from tilewave.ops.case import Trial
+from tilewave.ops.experts.cases import ExpertCase
+from tilewave.ops.linear.cases import LinearCase
 from tilewave.runtime.dispatch import explain
+from tilewave.runtime.memory import available
 from tilewave.tools import peers
 from tilewave.tools.suites import Timed
 from tilewave.tools.timing import microseconds
@@ -55,7 +57,9 @@ def measure(name: str, case: Timed, device: torch.device, backend: str | None, l
     setups: dict[str, Callable[[], Any]] = {f"tilewave {chosen}": lambda: partial(trial.run, backend)}
     if isinstance(case, AttentionCase):
         setups |= peers.available(case, trial, device)
-    bandwidth = limits.read_tbps if isinstance(case, AttentionCase) else limits.copy_tbps
+    if isinstance(case, LinearCase):
+        setups |= peers.unquantized(trial, device)
+    bandwidth = limits.read_tbps if isinstance(case, AttentionCase | ExpertCase | LinearCase) else limits.copy_tbps
     for implementation, setup in setups.items():
         us = _time_if_right(setup, trial, device)
         if isinstance(us, str):

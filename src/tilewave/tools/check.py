@@ -4,19 +4,30 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Literal
 
 import torch
 
 from tilewave.errors import TilewaveError
-from tilewave.ops.attention import cases as attention
-from tilewave.ops.cache import cases as cache
-from tilewave.ops.linear import cases as linear
-from tilewave.ops.merge import cases as merge
-from tilewave.ops.recurrent import cases as recurrent
-from tilewave.ops.rope import cases as rope
 from tilewave.runtime.dispatch import explain, kernel_target
+from tilewave.target import Target
 from tilewave.tools.ggml_cases import Listed
+
+_OPS = (
+    "attention",
+    "rope",
+    "cache",
+    "merge",
+    "linear",
+    "experts",
+    "route",
+    "recurrent",
+    "convolve",
+    "norm",
+    "embed",
+    "sample",
+)
 
 
 @dataclass(frozen=True)
@@ -31,13 +42,15 @@ class Verdict:
 
 
 def built_in() -> list[Listed]:
-    cases = [case for module in (attention, rope, cache, merge, linear, recurrent) for case in module.conformance()]
+    cases = [case for op in _OPS for case in import_module(f"tilewave.ops.{op}.cases").conformance()]
     return [Listed(f"{case.op}({case.name})", case.op, case) for case in cases]
 
 
-def compile_ahead(cases: Sequence[Listed], device: torch.device, backend: str | None) -> tuple[int, Iterator[object]]:
+def compile_ahead(
+    cases: Sequence[Listed], device: torch.device, backend: str | None, absent: Target | None = None
+) -> tuple[int, Iterator[object]]:
     """The number of binaries that the cases need, and an iterator that compiles them on every core."""
-    if backend == "torch" or isinstance(target := kernel_target("triton", device, None, forced=False), str):
+    if backend == "torch" or isinstance(target := kernel_target("triton", device, absent, forced=False), str):
         return 0, iter(())
     from tilewave.tools.audit import kernels
 

@@ -1,7 +1,7 @@
 """Reads text as terminals, CI systems and Windows save it, and writes files whole or not at all."""
 
-import codecs
 import io
+import json
 import os
 import re
 import sys
@@ -25,19 +25,11 @@ def lines(path: Path) -> Iterator[str]:
             start = buffered.peek(4)[:4]
             if start.startswith(_ARCHIVES):
                 raise InvalidValueError(f"{path} is compressed; unpack it first")
-            text = io.TextIOWrapper(buffered, _encoding(start), errors="replace")
+            text = io.TextIOWrapper(buffered, json.detect_encoding(start), errors="replace")
             while line := text.readline(MAX_LINE):
                 yield _COLOUR.sub("", line).rstrip("\n").lstrip("\ufeff").replace("\xa0", " ")
     except OSError as error:
         raise InvalidValueError(f"{path} cannot be read: {error.strerror}") from None
-
-
-def _encoding(start: bytes) -> str:
-    if start.startswith(codecs.BOM_UTF16_LE) or start[1:4:2] == b"\0\0":
-        return "utf-16-le"
-    if start.startswith(codecs.BOM_UTF16_BE) or start[0:4:2] == b"\0\0":
-        return "utf-16-be"
-    return "utf-8"
 
 
 def read(path: Path, limit: int) -> str:
@@ -48,6 +40,25 @@ def read(path: Path, limit: int) -> str:
         if text.tell() > limit:
             raise InvalidValueError(f"{path} is longer than the limit of {limit} characters")
     return text.getvalue()
+
+
+def read_exactly(path: Path, limit: int) -> str:
+    """For a file whose every character counts, such as one that holds paths. `limit` is in bytes."""
+    try:
+        with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as stream:
+            raw = stream.read(limit + 1)
+        if len(raw) > limit:
+            raise InvalidValueError(f"{path} is longer than the limit of {limit} bytes")
+        return raw.decode(json.detect_encoding(raw))
+    except OSError as error:
+        raise InvalidValueError(f"{path} cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise InvalidValueError(f"{path} is not Unicode at byte {error.start}; save it as UTF-8") from None
+
+
+def read_text(path: Path, limit: int) -> str:
+    """As `read_exactly`, but the same whatever line ends the file was saved with."""
+    return re.sub("\r\n?", "\n", read_exactly(path, limit))
 
 
 def write(path: Path, text: str) -> None:

@@ -1,7 +1,8 @@
-"""Other libraries' attention on a benchmark case. Each peer returns a call to time, with any planning already done."""
+"""Other libraries' kernels on a benchmark case. Each peer returns a call to time, with any planning already done."""
 
 from collections.abc import Callable
 from functools import partial
+from importlib.metadata import distributions
 from importlib.util import find_spec
 from itertools import accumulate
 
@@ -14,6 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from tilewave.ops.attention.cases import AttentionCase
 from tilewave.ops.case import Trial
 from tilewave.runtime.launch import ceil_div
+from tilewave.runtime.tensor_spec import type_name
 
 Call = Callable[[], Tensor]
 
@@ -28,8 +30,12 @@ def available(case: AttentionCase, trial: Trial, device: torch.device) -> dict[s
         if device.type == "cuda":
             kernels |= {"cuDNN": SDPBackend.CUDNN_ATTENTION, "efficient": SDPBackend.EFFICIENT_ATTENTION}
         peers |= {f"PyTorch SDPA {name}": partial(_sdpa, kernel, case, trial) for name, kernel in kernels.items()}
-    if device.type == "cuda" and not any(case.formats) and find_spec("flashinfer"):
+    if device.type != "cuda" or any(case.formats):
+        return peers
+    if find_spec("flashinfer"):
         peers |= {f"FlashInfer {name}": partial(_flashinfer, name, case, trial) for name in ("fa2", "fa3")}
+    if not case.latent and any(distributions(name="flash-attn-4")):
+        peers["FlashAttention-4"] = partial(_flash_attention_4, case, trial)
     return peers
 
 
@@ -83,3 +89,34 @@ def _flashinfer(kernels: str, case: AttentionCase, trial: Trial) -> Call:
         q_data_type=q.dtype,
     )
     return lambda: paged.run(q, (k, v))
+
+
+def _flash_attention_4(case: AttentionCase, trial: Trial) -> Call:
+    from flash_attn import cute
+
+    q, k, v = trial.args[:3]
+    if case.layout == "dense":
+        return lambda: cute.flash_attn_func(q, k, v, causal=True)[0]
+    q_lens, k_lens = zip(*case.lengths, strict=True)
+    attend = partial(
+        cute.flash_attn_varlen_func,
+        cu_seqlens_q=torch.tensor([0, *accumulate(q_lens)], dtype=torch.int32, device=q.device),
+        max_seqlen_q=max(q_lens),
+        max_seqlen_k=max(k_lens),
+        page_table=trial.args[3].clamp(min=0),
+        seqused_k=trial.args[4],
+        causal=True,
+        num_splits=0,  # it chooses
+    )
+    return lambda: attend(q, k, v)[0]
+
+
+def unquantized(trial: Trial, device: torch.device) -> dict[str, Callable[[], Call]]:
+    """The vendor's product for a `linear` case, on the weights' values in x's type."""
+    x, weight, bias = trial.args
+    vendor = "PyTorch" if device.type != "cuda" else "hipBLAS" if torch.version.hip else "cuBLAS"
+    return {
+        f"{vendor} {type_name(x.dtype)}": lambda: partial(
+            torch.nn.functional.linear, x, weight.dequantize(x.dtype), bias
+        )
+    }

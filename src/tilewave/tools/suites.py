@@ -1,23 +1,29 @@
 """The benchmark's cases, built in or from a file."""
 
-import json
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, Self
 
 import torch
+from pydantic import Field, PositiveInt, TypeAdapter, model_validator
 
-from tilewave.errors import InvalidValueError, TilewaveError
+from tilewave.errors import InvalidValueError
 from tilewave.ops.attention.cases import AttentionCase
 from tilewave.ops.attention.problem import MAX_HEAD_SIZE, MAX_TOKENS
+from tilewave.ops.experts.cases import ExpertCase
+from tilewave.ops.linear.cases import LinearCase
 from tilewave.ops.recurrent.cases import RecurrenceCase
 from tilewave.ops.recurrent.problem import RULES
 from tilewave.ops.rope import Rope
 from tilewave.ops.rope.cases import RopeCase
-from tilewave.runtime.arguments import integer
+from tilewave.tools import files
+from tilewave.tools.schema import Strict, in_words
 
-Timed = AttentionCase | RopeCase | RecurrenceCase
+Timed = AttentionCase | ExpertCase | LinearCase | RopeCase | RecurrenceCase
 Suite = dict[str, Timed]
+
+_WEIGHT_FORMATS = ("q4_K", "q6_K", "q8_0", "iq4_xs", "iq3_s", "iq2_xxs")
 
 MAX_BYTES = 2**22
 MAX_SEQUENCES = 2**16
@@ -29,6 +35,11 @@ def built_in(device: torch.device) -> Suite:
         for format in ("q8_0", "q4_0", "f8_e4m3"):
             suite[f"b64-4k-{format}"] = replace(suite["b64-4k"], formats=(format, format))  # type: ignore[arg-type]
         suite["rope-8k"] = RopeCase((8192, 40, 128), Rope(128), torch.bfloat16)
+        for format, rows in product(_WEIGHT_FORMATS, (1, 4, 16, 64, 512, 2048)):
+            suite[f"linear-{format}-{rows}"] = LinearCase(format, rows, 28672, 4096)
+        for format, tokens in product(("q4_K", "mxfp4", "q8_0"), (1, 16, 64, 512, 2048)):
+            suite[f"experts-{format}-{tokens}"] = ExpertCase(format, tokens, 128, 8, 1536, 2048)
+        suite["experts-q4_K-512-skewed"] = ExpertCase("q4_K", 512, 128, 8, 1536, 2048, routing="skewed")
         for rule in RULES:
             suite[f"{rule}-b64"] = RecurrenceCase(rule, (64, 1, 32, 128), torch.bfloat16)
             suite[f"{rule}-2k"] = RecurrenceCase(rule, (1, 2048, 32, 64), torch.bfloat16)
@@ -39,53 +50,66 @@ def built_in(device: torch.device) -> Suite:
         "2k-d128": AttentionCase("dense", ((2048, 2048),), size=128, **shape),
         "b8-1k": AttentionCase("paged", ((1, 1024),) * 8, **shape),
         "mixed": AttentionCase("paged", ((128, 1024), *((1, 512),) * 7), **shape),
+        **{f"linear-q4_K-{rows}": LinearCase("q4_K", rows, 512, 512, torch.float32) for rows in (1, 64)},
+        "experts-q4_K-16": ExpertCase("q4_K", 16, 8, 2, 256, 512, torch.float32),
         "rope-512": RopeCase((512, 40, 128), Rope(128)),
         **{f"{rule}-b8": RecurrenceCase(rule, (8, 1, 8, 64)) for rule in RULES},
     }
 
 
+_Run = Annotated[list[Annotated[int, Field(ge=1, le=MAX_TOKENS)]], Field(min_length=3, max_length=3)]
+_HeadSize = Annotated[int, Field(ge=8, le=MAX_HEAD_SIZE)]
+
+
+class _Written(Strict):
+    name: str | int | float
+    kind: Literal["dense", "paged", "latent"]
+    seqs: list[_Run] = Field(min_length=1)  # count, queries and keys
+    q_heads: PositiveInt
+    kv_heads: PositiveInt
+    head_dim: _HeadSize
+    head_dim_v: _HeadSize | None = None
+
+    @model_validator(mode="after")
+    def _is_attention(self) -> Self:
+        if self.q_heads % self.kv_heads:
+            raise ValueError("q_heads must be a multiple of kv_heads")
+        if sum(count for count, _, _ in self.seqs) > MAX_SEQUENCES:
+            raise ValueError(f"seqs may list at most {MAX_SEQUENCES} sequences")
+        if any(keys < queries for _, queries, keys in self.seqs):
+            raise ValueError("seqs must list [count, queries, keys], with no fewer keys than queries")
+        if self.kind == "dense" and len({(queries, keys) for _, queries, keys in self.seqs}) > 1:
+            raise ValueError("the seqs of a dense case must all have one shape")
+        return self
+
+    def case(self) -> AttentionCase:
+        return AttentionCase(
+            "dense" if self.kind == "dense" else "paged",
+            tuple(pair for count, queries, keys in self.seqs for pair in [(queries, keys)] * count),
+            heads=self.q_heads,
+            kv_heads=self.kv_heads,
+            size=self.head_dim,
+            value_size=self.head_dim_v or self.head_dim,
+            dtype=torch.bfloat16,
+            latent=self.kind == "latent",
+            spare_pages=0,
+            poisoned=False,
+        )
+
+
 def read(path: Path) -> Suite:
+    text = files.read_exactly(path, MAX_BYTES)
     try:
-        with path.open("rb") as file:
-            text = file.read(MAX_BYTES + 1)
-        if len(text) > MAX_BYTES:
-            raise ValueError(f"it is larger than {MAX_BYTES} bytes")
-        records = json.loads(text)
-    except (OSError, ValueError, RecursionError) as error:
-        raise InvalidValueError(f"the suite {path} cannot be read: {error}") from None
-    if not isinstance(records, list) or not records:
-        raise InvalidValueError(f"the suite {path} must be a JSON list of one or more cases")
+        records: list[Any] = TypeAdapter(Annotated[list[Any], Field(min_length=1)]).validate_json(text)
+    except ValueError as error:
+        raise InvalidValueError(f"the suite {path} cannot be read: {in_words(error)}") from None
     suite: Suite = {}
     for number, record in enumerate(records, 1):
         try:
-            if str(record["name"]) in suite:
-                raise ValueError(f"its name {record['name']!r} is taken")
-            suite[str(record["name"])] = _case(record)
-        except KeyError as error:
-            raise InvalidValueError(f"case {number} of {path} lacks {error}") from None
-        except (TilewaveError, TypeError, ValueError) as error:
-            raise InvalidValueError(f"case {number} of {path}: {error}") from None
+            written = _Written.model_validate(record)
+            if str(written.name) in suite:
+                raise ValueError(f"its name {written.name!r} is taken")
+        except ValueError as error:
+            raise InvalidValueError(f"case {number} of {path}: {in_words(error)}") from None
+        suite[str(written.name)] = written.case()
     return suite
-
-
-def _case(record: dict[str, Any]) -> AttentionCase:
-    if record["kind"] not in ("dense", "paged", "latent"):
-        raise ValueError(f"kind is {record['kind']!r}; it must be dense, paged or latent")
-    lengths: list[tuple[int, int]] = []
-    for count, queries, keys in record["seqs"]:
-        pair = integer("queries", queries, least=1), integer("keys", keys, least=queries, most=MAX_TOKENS)
-        lengths += [pair] * integer("count", count, least=1, most=MAX_SEQUENCES - len(lengths))
-    if not lengths or (record["kind"] == "dense" and len(set(lengths)) > 1):
-        raise ValueError("seqs must list [count, queries, keys], and in a dense case all of one shape")
-    return AttentionCase(
-        "dense" if record["kind"] == "dense" else "paged",
-        tuple(lengths),
-        heads=integer("q_heads", record["q_heads"], least=1),
-        kv_heads=integer("kv_heads", record["kv_heads"], least=1),
-        size=integer("head_dim", record["head_dim"], least=8, most=MAX_HEAD_SIZE),
-        value_size=integer("head_dim_v", record.get("head_dim_v", record["head_dim"]), least=8, most=MAX_HEAD_SIZE),
-        dtype=torch.bfloat16,
-        latent=record["kind"] == "latent",
-        spare_pages=0,
-        poisoned=False,
-    )

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,10 +12,15 @@ _FLUSH_BYTES = 2**28
 _GPU_MILLISECONDS, _CPU_SECONDS = 60, 0.3  # about how long each measurement runs
 
 
+@cache
+def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
 def microseconds(call: Callable[[], Any], device: torch.device) -> float:
     """The median time of a call."""
-    call()
     if device.type != "cuda":
+        call()
         times: list[float] = []
         while len(times) < 5 or sum(times) < _CPU_SECONDS:
             started = time.perf_counter()
@@ -23,7 +29,11 @@ def microseconds(call: Callable[[], Any], device: torch.device) -> float:
         return 1e6 * statistics.median(times)
 
     graph, flush = torch.cuda.CUDAGraph(), torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device=device)
-    with torch.cuda.graph(graph):
+    stream = _capturing_stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream):  # hipBLASLt makes a handle for each stream, and hangs if that is during a capture
+        call()
+    with torch.cuda.graph(graph, stream=stream):
         call()
 
     def milliseconds(repeats: int) -> float:

@@ -1,6 +1,7 @@
 """The public attention calls. docs/api.md describes the options that they share."""
 
-from typing import Any
+from types import ModuleType
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
@@ -8,15 +9,66 @@ from torch.compiler import is_dynamo_compiling
 
 from tilewave.formats.qtensor import QTensor, Stored, planes_of, unwrapped
 from tilewave.ops.attention import eager
-from tilewave.ops.attention.problem import Layout, Settings, check, check_values
+from tilewave.ops.attention.problem import SCHEDULE, Layout, Settings, check, check_values
+from tilewave.runtime.aliasing import apart_from
 from tilewave.runtime.arguments import tensor_or_number
-from tilewave.runtime.dispatch import Op, Tensors
+from tilewave.runtime.dispatch import Op
 from tilewave.runtime.library import Compiled
-
-_KERNELS = {"hopper": "tilewave.ops.attention.hopper", "triton": "tilewave.ops.attention.portable"}
-_ATTENTION = Op("attention", check, _KERNELS, eager.run, check_values)
+from tilewave.runtime.tensor_spec import Tensors
 
 
+def _hopper() -> ModuleType:
+    from tilewave.ops.attention import hopper
+
+    return hopper
+
+
+def _portable() -> ModuleType:
+    from tilewave.ops.attention import portable
+
+    return portable
+
+
+_KERNELS = {"hopper": _hopper, "triton": _portable}
+_ATTENTION = Op("attention", check, _KERNELS, eager.run, check_values, any_length=True)
+
+Result = Tensor | tuple[Tensor, Tensor]  # out, or with `return_lse` (out, lse)
+
+
+class Options(TypedDict, total=False):
+    """The keywords that all three calls take."""
+
+    causal: bool
+    scale: float | None
+    window: tuple[int, int]
+    q_start: Tensor | None
+    kv_start: Tensor | None
+    k_scale: float | Tensor
+    v_scale: float | Tensor
+    softcap: float
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+    num_splits: int | None
+    batch_invariant: bool
+    out: Tensor | None
+    backend: str | None
+
+
+@overload
+def attention(
+    q: Tensor, k: Stored, v: Stored, *, mask: Tensor | None = ..., seq_lens: Tensor | None = ...,
+    return_lse: Literal[False] = ..., **options: Unpack[Options],
+) -> Tensor: ...  # fmt: skip
+@overload
+def attention(
+    q: Tensor, k: Stored, v: Stored, *, mask: Tensor | None = ..., seq_lens: Tensor | None = ...,
+    return_lse: Literal[True], **options: Unpack[Options],
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@overload
+def attention(
+    q: Tensor, k: Stored, v: Stored, *, mask: Tensor | None = ..., seq_lens: Tensor | None = ...,
+    return_lse: bool, **options: Unpack[Options],
+) -> Result: ...  # fmt: skip
 def attention(
     q: Tensor,
     k: Stored,
@@ -39,7 +91,7 @@ def attention(
     batch_invariant: bool = False,
     out: Tensor | None = None,
     backend: str | None = None,
-) -> Any:
+) -> Result:
     """Attention over a dense batch: q [B, Sq, Hq, D], k [B, Sk, Hkv, D], v [B, Sk, Hkv, Dv] -> [B, Sq, Hq, Dv].
 
     `mask` is boolean (True is visible) or additive, and broadcasts to [B, Hq, Sq, Sk]. `seq_lens` [B] gives each
@@ -56,6 +108,24 @@ def attention(
     )  # fmt: skip
 
 
+@overload
+def varlen_attention(
+    q: Tensor, k: Stored, v: Stored, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
+    *, max_q_len: int | None = ..., tree_mask: Tensor | None = ...,
+    return_lse: Literal[False] = ..., **options: Unpack[Options],
+) -> Tensor: ...  # fmt: skip
+@overload
+def varlen_attention(
+    q: Tensor, k: Stored, v: Stored, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
+    *, max_q_len: int | None = ..., tree_mask: Tensor | None = ...,
+    return_lse: Literal[True], **options: Unpack[Options],
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@overload
+def varlen_attention(
+    q: Tensor, k: Stored, v: Stored, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
+    *, max_q_len: int | None = ..., tree_mask: Tensor | None = ...,
+    return_lse: bool, **options: Unpack[Options],
+) -> Result: ...  # fmt: skip
 def varlen_attention(
     q: Tensor,
     k: Stored,
@@ -64,6 +134,7 @@ def varlen_attention(
     cu_seqlens_k: Tensor,
     *,
     max_q_len: int | None = None,
+    tree_mask: Tensor | None = None,
     causal: bool = False,
     scale: float | None = None,
     window: tuple[int, int] = (-1, -1),
@@ -79,19 +150,39 @@ def varlen_attention(
     batch_invariant: bool = False,
     out: Tensor | None = None,
     backend: str | None = None,
-) -> Any:
+) -> Result:
     """Attention over packed sequences: q [Tq, Hq, D], k [Tk, Hkv, D], v [Tk, Hkv, Dv] -> [Tq, Hq, Dv].
 
     Sequence b owns the tokens from `cu_seqlens[b]` up to `cu_seqlens[b + 1]`.
     """
     tensors = {"q": q, "k": unwrapped(k), "v": unwrapped(v), "cu_seqlens_q": cu_seqlens_q}
     tensors["cu_seqlens_k"] = cu_seqlens_k
+    if tree_mask is not None:
+        tensors["tree_mask"] = tree_mask
     return _attend(
         "varlen", tensors, causal, max_q_len, scale, window, q_start, kv_start, k_scale, v_scale, softcap,
         alibi_slopes, sinks, return_lse, num_splits, batch_invariant, out, backend,
     )  # fmt: skip
 
 
+@overload
+def paged_attention(
+    q: Tensor, k_cache: Stored, v_cache: Stored, block_table: Tensor, seq_lens: Tensor,
+    cu_seqlens_q: Tensor | None = ..., *, max_q_len: int | None = ..., tree_mask: Tensor | None = ...,
+    return_lse: Literal[False] = ..., **options: Unpack[Options],
+) -> Tensor: ...  # fmt: skip
+@overload
+def paged_attention(
+    q: Tensor, k_cache: Stored, v_cache: Stored, block_table: Tensor, seq_lens: Tensor,
+    cu_seqlens_q: Tensor | None = ..., *, max_q_len: int | None = ..., tree_mask: Tensor | None = ...,
+    return_lse: Literal[True], **options: Unpack[Options],
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@overload
+def paged_attention(
+    q: Tensor, k_cache: Stored, v_cache: Stored, block_table: Tensor, seq_lens: Tensor,
+    cu_seqlens_q: Tensor | None = ..., *, max_q_len: int | None = ..., tree_mask: Tensor | None = ...,
+    return_lse: bool, **options: Unpack[Options],
+) -> Result: ...  # fmt: skip
 def paged_attention(
     q: Tensor,
     k_cache: Stored,
@@ -101,6 +192,7 @@ def paged_attention(
     cu_seqlens_q: Tensor | None = None,
     *,
     max_q_len: int | None = None,
+    tree_mask: Tensor | None = None,
     causal: bool = True,
     scale: float | None = None,
     window: tuple[int, int] = (-1, -1),
@@ -116,20 +208,51 @@ def paged_attention(
     batch_invariant: bool = False,
     out: Tensor | None = None,
     backend: str | None = None,
-) -> Any:
+) -> Result:
     """Attention over a paged cache: q [Tq, Hq, D], caches [pages, page_size, Hkv, D or Dv] -> [Tq, Hq, Dv].
 
     `block_table` [B, max_pages] lists each sequence's pages, and `seq_lens` [B] counts its new tokens too. Without
     `cu_seqlens_q` each sequence has one query. One call may mix prefill, decode and empty sequences.
+    `tree_mask` [Tq, n] says which of its sequence's first n new tokens each query sees.
     """
     tensors = {"q": q, "k_cache": unwrapped(k_cache), "v_cache": unwrapped(v_cache)}
     tensors |= {"block_table": block_table, "seq_lens": seq_lens}
     if cu_seqlens_q is not None:
         tensors["cu_seqlens_q"] = cu_seqlens_q
+    if tree_mask is not None:
+        tensors["tree_mask"] = tree_mask
     return _attend(
         "paged", tensors, causal, max_q_len, scale, window, q_start, kv_start, k_scale, v_scale, softcap,
         alibi_slopes, sinks, return_lse, num_splits, batch_invariant, out, backend,
     )  # fmt: skip
+
+
+def layer_attention(
+    q: Tensor,
+    k_cache: Stored,
+    v_cache: Stored,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    cu_seqlens_q: Tensor | None,
+    *,
+    window: tuple[int, int],
+    scale: float | None,
+    sinks: Tensor | None,
+    schedule: Tensors,
+    backend: str | None,
+) -> Tensor:
+    """`paged_attention` for a step's layers of one kind. The first fills `schedule`, and the others read it."""
+    tensors = {"q": q, "k_cache": unwrapped(k_cache), "v_cache": unwrapped(v_cache), **schedule}
+    tensors |= {"block_table": block_table, "seq_lens": seq_lens}
+    if cu_seqlens_q is not None:
+        tensors["cu_seqlens_q"] = cu_seqlens_q
+    if sinks is not None:
+        tensors["sinks"] = sinks
+    latent = _same_start(tensors["k_cache"], tensors["v_cache"])
+    settings = Settings("paged", True, len(q), scale, window, v_starts_at_k=latent, shares_schedule=True)
+    results = _ATTENTION(tensors, settings, backend)
+    schedule |= {name: results[name] for name in SCHEDULE if name in results}
+    return results["out"]
 
 
 def _attend(
@@ -151,7 +274,7 @@ def _attend(
     batch_invariant: bool,
     out: Tensor | None,
     backend: str | None,
-) -> Any:
+) -> Result:
     optional = {"q_start": q_start, "kv_start": kv_start, "alibi_slopes": alibi_slopes, "sinks": sinks, "out": out}
     for name, tensor in optional.items():
         if tensor is not None:
@@ -164,6 +287,9 @@ def _attend(
         )  # fmt: skip
         return both if return_lse else both[0]
     k_scale, v_scale = tensor_or_number(tensors, "k_scale", k_scale), tensor_or_number(tensors, "v_scale", v_scale)
+    if out is not None:
+        for name in tensors.keys() - {"out"}:
+            tensors[name] = apart_from(tensors[name], out)
     _, k, v, *_ = tensors.values()
     settings = Settings(
         layout, causal, max_q_len, scale, tuple(window) if isinstance(window, list) else window, k_scale, v_scale,

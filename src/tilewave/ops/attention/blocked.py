@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tilewave.formats.qtensor import Stored, values_of
 from tilewave.ops.attention.problem import Attention
-from tilewave.runtime.dispatch import Tensors
+from tilewave.runtime.tensor_spec import Tensors
 
 QUERY_BLOCK, KEY_BLOCK = 128, 512
 BLOCK_ELEMENTS = 2**24  # the most scores, or gathered keys and values, that exist at once
@@ -25,6 +26,8 @@ class Tiles:
     end_key: Tensor
     slopes: Tensor | None  # [N, Hq]
     mask: Tensor | None  # [N, Hq, R, Sk]
+    tree: Tensor | None  # [N, R, n]
+    first_new: Tensor  # [N]: the key of the tree's first column
     keys: range  # every key that a query may see
     fetch: Callable[[int, int], tuple[Stored, Stored]]  # K and V of keys [a, b), as [N, b - a, Hkv, D or Dv]
 
@@ -44,14 +47,20 @@ class Call:
     def per_sequence(self, name: str, sequences: slice | Tensor) -> Tensor | None:
         if name not in self.tensors:
             return None
-        return self.tensors[name].expand(self.problem.given[name].shape)[sequences]
+        return self.tensors[name].expand(getattr(self.problem, name).shape)[sequences]
+
+    @property
+    def tree(self) -> Tensor | None:
+        """[outer, token, new token]."""
+        spec = self.problem.tree_mask
+        return self.tensors[spec.name].view(spec.shape) if spec else None
 
     def attend(self, tiles: Tiles) -> tuple[Tensor, Tensor]:
         """Float32 out [N, R, Hq, Dv] and lse [N, R, Hq]."""
         with _full_precision(self.q.device):
             scale, v_scale = self._factor("k_scale", self.problem.scale), self._factor("v_scale", self.problem.v_scale)
             out, lse = _attend(self.problem, tiles, scale, self.tensors.get("sinks"))
-        return out * v_scale, lse
+        return (out.unflatten(2, (self.problem.kv_heads, -1)) * v_scale).flatten(2, 3), lse
 
     def tiles_at_once(self, rows: int) -> int:
         problem = self.problem
@@ -61,19 +70,32 @@ class Call:
         return max(1, BLOCK_ELEMENTS // (per_key * KEY_BLOCK))
 
     def _factor(self, name: str, number: float) -> float | Tensor:
-        return number * self.tensors[name].float().reshape(()) if name in self.tensors else number
+        """A number, or [Hkv or 1, 1, 1]."""
+        return number * self.tensors[name].float().reshape(-1, 1, 1) if name in self.tensors else number
 
 
 @contextmanager
 def _full_precision(device: torch.device) -> Iterator[None]:
     """Keep float32 products in float32, whatever the caller chose for its own."""
     matmul = torch.backends.cuda.matmul if device.type == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
+    before = matmul.fp32_precision
+    is_reduced = before not in ("none", "ieee")
     try:
+        if is_reduced:
+            matmul.fp32_precision = "ieee"
         with torch.autocast(device.type, enabled=False):
             yield
     finally:
-        matmul.fp32_precision = before
+        if is_reduced:
+            matmul.fp32_precision = "none"  # with which it follows the general setting again, as it may have before
+            if matmul.fp32_precision != before:
+                matmul.fp32_precision = before
+
+
+def _on_other_branches(tree: Tensor, column: Tensor) -> Tensor:
+    """[N, R, keys]: which keys the tree hides, given each one's column [N, keys], which may lie outside it."""
+    bordered = pad(tree, (1, 1), value=True)
+    return ~bordered.take_along_dim((column[:, None] + 1).clamp(0, tree.shape[2] + 1), 2)
 
 
 def _attend(problem: Attention, tiles: Tiles, scale: float | Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -94,6 +116,8 @@ def _attend(problem: Attention, tiles: Tiles, scale: float | Tensor, sinks: Tens
         stored = (key >= tiles.first_key[:, None]) & (key < tiles.end_key[:, None])
         age = position - key
         hidden = ~stored[:, None, None] | (age > problem.left) | (-age > problem.right)
+        if tiles.tree is not None:
+            hidden = hidden | _on_other_branches(tiles.tree, key - tiles.first_new[:, None])[:, None]
 
         scores = (q @ k.permute(0, 2, 3, 1)).view(count, heads, rows, -1)
         if problem.softcap:

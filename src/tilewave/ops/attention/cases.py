@@ -13,8 +13,8 @@ from tilewave.formats.table import named
 from tilewave.ops.attention import attention, paged_attention, reference, varlen_attention
 from tilewave.ops.attention.problem import Layout
 from tilewave.ops.case import Random, Trial, nmse
-from tilewave.runtime.buffer import FP8, type_name
 from tilewave.runtime.launch import ceil_div
+from tilewave.runtime.tensor_spec import FP8, type_name
 
 LIMITS = {torch.float16: 1e-6, torch.bfloat16: 1e-4, torch.float32: 1e-10}
 LSE_LIMIT = 1e-10
@@ -41,11 +41,13 @@ class AttentionCase:
     scale: float | None = None
     softcap: float = 0.0
     mask: Literal["", "boolean", "additive"] = ""
+    mask_heads: int = 1
+    tree: int = 0  # the columns of a tree mask
     alibi: bool = False
     sinks: bool = False
     q_start: int | None = None
     kv_start: int | None = None
-    scales: Literal["", "numbers", "tensors"] = ""
+    scales: Literal["", "numbers", "tensors", "heads"] = ""
     lse: bool = False
     num_splits: int | None = None
     batch_invariant: bool = False
@@ -70,7 +72,7 @@ class AttentionCase:
     def bytes_moved(self) -> int:
         sizes = self.size, self.value_size or self.size
         k_row, v_row = (
-            size // named(name).block * named(name).size if name else size * self.dtype.itemsize
+            named(name).nbytes(size) if name else size * self.dtype.itemsize
             for size, name in zip(sizes, self.formats, strict=True)
         )
         queries, keys = map(sum, zip(*self.lengths, strict=True))
@@ -147,8 +149,10 @@ class AttentionCase:
         batch = len(self.lengths)
         options = {name: getattr(self, name) for name in ("causal", "window", "scale", "softcap")}
         if self.mask:
-            bias = random.normal(batch, 1, queries, keys, dtype=self.dtype)
+            bias = random.normal(batch, self.mask_heads, queries, keys, dtype=self.dtype)
             options["mask"] = bias > -0.7 if self.mask == "boolean" else bias.masked_fill(bias < -0.7, -torch.inf)
+        if self.tree:
+            options["tree_mask"] = random.normal(sum(count for count, _ in self.lengths), self.tree) > 0
         if self.alibi:
             options["alibi_slopes"] = random.normal(batch, self.heads).abs() / 16
         if self.sinks:
@@ -157,7 +161,9 @@ class AttentionCase:
             if getattr(self, name) is not None:
                 options[name] = random.indices([getattr(self, name)] * batch, torch.int64)
         for name, factor in (("k_scale", 0.5), ("v_scale", 1.5)) if self.scales else ():
-            options[name] = factor if self.scales == "numbers" else torch.full((1,), factor, device=random.device)
+            count = self.kv_heads if self.scales == "heads" else 1
+            factors = torch.linspace(factor, 2 * factor, count, device=random.device)
+            options[name] = factor if self.scales == "numbers" else factors
         return options
 
     def _error(
@@ -183,6 +189,9 @@ class AttentionCase:
                 own_options: dict[str, Any] = options | {"q_start": position + first, "kv_start": self.kv_start or 0}
                 if self.mask:
                     own_options["mask"] = options["mask"][b, :, first:end, : len(own)]
+                if self.tree:
+                    rows = own_options.pop("tree_mask")[done + first : done + end]
+                    own_options["mask"] = _tree_as_mask(rows, position, len(own))
                 if self.alibi:
                     own_options["alibi_slopes"] = options["alibi_slopes"][b]
                 want_out, want_lse = reference.attend(q[first:end].to(place), keys, values, **own_options)
@@ -199,6 +208,13 @@ class AttentionCase:
         lse_error = nmse(lse.flatten(0, -2)[checked].to(place) + shift, want + shift)
         rounds_keys = self.formats[0].startswith("q")  # decoded blocks have more digits than q's type
         return max(error, lse_error * (1 if rounds_keys else LIMITS[self.dtype] / LSE_LIMIT))
+
+
+def _tree_as_mask(tree: Tensor, position: int, keys: int) -> Tensor:
+    mask = tree.new_ones(len(tree), keys)
+    for column in range(max(-position, 0), min(tree.shape[1], keys - position)):
+        mask[:, position + column] = tree[:, column]
+    return mask
 
 
 def conformance() -> Iterator[AttentionCase]:
@@ -223,6 +239,10 @@ def conformance() -> Iterator[AttentionCase]:
     yield replace(mixed, alibi=True, scale=-0.2)
     yield replace(mixed, fp8="kv", scales="tensors")
     yield replace(mixed, fp8="v", scales="numbers", dtype=torch.bfloat16)
+    yield replace(mixed, fp8="kv", scales="heads", num_splits=2)
+    yield replace(mixed, tree=70)
+    yield replace(mixed, tree=5, formats=("q8_0", "q8_0"), scales="heads")
+    yield replace(varlen, tree=40, causal=False, window=(50, 9), num_splits=3)
     short = replace(mixed, lengths=((1, 140), (45, 77)))
     for formats in (("q8_0", "q8_0"), ("q4_0", "q4_1"), ("q5_0", ""), ("f8_e4m3", "q5_1")):
         yield replace(short, formats=formats, size=128, scales="numbers")

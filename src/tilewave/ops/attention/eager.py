@@ -15,10 +15,11 @@ from tilewave.formats.qtensor import Stored, each_plane
 from tilewave.ops.attention import gathered
 from tilewave.ops.attention.blocked import QUERY_BLOCK, Call, Tiles
 from tilewave.ops.attention.problem import MAX_TOKENS, UNBOUNDED, Attention
-from tilewave.runtime.dispatch import Tensors
 from tilewave.runtime.launch import ceil_div
+from tilewave.runtime.tensor_spec import Tensors
 
-_UNFUSED = frozenset(["mask", "alibi_slopes", "sinks", "k_scale", "v_scale", "lse"])
+_CPU_VECTOR = 32  # with fewer keys than fill a vector, PyTorch's kernel turns a NaN query into zeros
+_UNFUSED = frozenset(["mask", "tree_mask", "alibi_slopes", "sinks", "k_scale", "v_scale", "lse"])
 
 
 def run(problem: Attention, tensors: Tensors) -> None:
@@ -27,7 +28,7 @@ def run(problem: Attention, tensors: Tensors) -> None:
     if problem.out_is_new and _is_plain(problem, tensors):  # the commonest call, where slicing and copying would show
         del tensors["out"]  # PyTorch allocates its own, which can then take this memory
         q, k, v = tensors["q"].transpose(1, 2), tensors["k"].transpose(1, 2), tensors["v"].transpose(1, 2)
-        out = scaled_dot_product_attention(q, k, v, is_causal=problem.right == 0, scale=problem.scale, enable_gqa=True)
+        out = _fused(q, k, v, is_causal=problem.right == 0, scale=problem.scale)
         tensors["out"] = out.transpose(1, 2).contiguous()
         return
     q, k, v, out = (_viewed(tensors[b.name], b.shape) for b in (problem.q, problem.k, problem.v, problem.out))
@@ -41,9 +42,21 @@ def run(problem: Attention, tensors: Tensors) -> None:
         gathered.attend(call)
 
 
+def _fused(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    out = scaled_dot_product_attention(q, k, v, enable_gqa=True, **options)
+    if q.is_cpu and k.shape[2] < _CPU_VECTOR:
+        out = out.masked_fill(q.isnan().any(3, keepdim=True), torch.nan)
+    return out
+
+
 def _is_plain(problem: Attention, tensors: Tensors) -> bool:
     """Whether one call of PyTorch's flash kernel is all there is to do."""
-    if problem.layout != "dense" or problem.given or problem.batch_invariant or problem.quantized:
+    if (
+        problem.layout != "dense"
+        or tensors.keys() - {"q", "k", "v", "out"}
+        or problem.batch_invariant
+        or problem.quantized
+    ):
         return False
     whole = problem.left == UNBOUNDED and problem.right in (0, UNBOUNDED) and problem.q.shape[1] == problem.max_keys
     return whole and _fusable(problem, tensors, tensors["q"], tensors["k"], tensors["v"])
@@ -81,7 +94,7 @@ def _attend_each(call: Call) -> None:
         else:
             outer = 0 if problem.layout == "varlen" else b
             k, v = (t[outer, None, k_begin + first_key : k_begin + k_len] for t in (call.k, call.v))
-        outer = 0 if problem.packed_queries else b
+        outer = 0 if problem.varlen_queries else b
         where = slice(outer, outer + 1), slice(q_begin, q_begin + q_len)
         if q_len:
             _attend_dense(call, slice(b, b + 1), where, k, v, position - first_key, first_key)
@@ -114,6 +127,8 @@ def _attend_dense(
                 end_key=torch.full((1,), stored.stop, device=q.device),
                 slopes=None if slopes is None else slopes[part],
                 mask=None if mask is None else mask[part, :, rows, cropped:],
+                tree=None if call.tree is None else call.tree[where][part, rows],
+                first_new=torch.full((1,), position, device=q.device),
                 keys=seen(first, rows.stop),
                 fetch=partial(_slice_keys, k[part], v[part]),
             )
@@ -144,7 +159,7 @@ def _fusable(problem: Attention, tensors: Tensors, q: Tensor, k: Tensor, v: Tens
 def _attend_fused(problem: Attention, q: Tensor, k: Tensor, v: Tensor, out: Tensor, position: int) -> bool:
     """Serve the call with PyTorch's flash kernel, or return False if it needs a mask that the kernel cannot take."""
     queries, keys = q.shape[1], k.shape[1]
-    fused = partial(scaled_dot_product_attention, scale=problem.scale, enable_gqa=True)
+    fused = partial(_fused, scale=problem.scale)
     k, v = k.transpose(1, 2), v.transpose(1, 2)
     sees_first = position + queries - 1 <= problem.left
     if queries == 1:  # a group's heads become queries, so that its keys are read once

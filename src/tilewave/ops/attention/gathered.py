@@ -26,7 +26,7 @@ def attend(call: Call) -> None:
     first_key = torch.maximum(call.tensors.get("kv_start", k_len * 0), position - problem.left).clamp(min=0)
     end_key = torch.minimum(k_len, position + q_len + problem.right)
 
-    if problem.packed_queries:
+    if problem.varlen_queries:
         rows = QUERY_BLOCK // 4 if problem.batch_invariant else min(ceil_div(tokens, batch), QUERY_BLOCK)
         count = tokens // rows + batch
     else:
@@ -36,7 +36,7 @@ def attend(call: Call) -> None:
     tile_ends = own_tiles.cumsum(0)
     sequence = torch.searchsorted(tile_ends, tile, right=True).clamp(max=batch - 1)
     token = ((tile - (tile_ends - own_tiles)[sequence]) * rows)[:, None] + torch.arange(rows, device=device)
-    outer = (sequence * (not problem.packed_queries))[:, None]
+    outer = (sequence * (not problem.varlen_queries))[:, None]
     index = (q_begin[sequence, None] + token).clamp(max=tokens - 1)
     destination = torch.where(token < q_len[sequence, None], index, tokens)  # padding rows land in a spare row
 
@@ -52,6 +52,8 @@ def attend(call: Call) -> None:
             end_key=end_key[own],
             slopes=call.per_sequence("alibi_slopes", own),
             mask=None if mask is None else mask[outer[part], :, index[part]].transpose(1, 2),
+            tree=None if call.tree is None else call.tree[outer[part], index[part]],
+            first_new=position[own],
             keys=range(problem.max_keys),
             fetch=partial(_gather_keys, call, own[:, None], k_begin[own, None]),
         )

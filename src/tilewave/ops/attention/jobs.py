@@ -1,6 +1,6 @@
 """Device functions that say which queries and keys a program works on. Both kernel back ends use them.
 
-The query heads that share a KV head are packed into rows: row r of a sequence is token r // group, head r % group. An
+The query heads that share a KV head are grouped into rows: row r of a sequence is token r // group, head r % group. An
 item is one tile of rows with one split of its keys, and a job is an item for one KV head. Every index that is read from
 the device is clamped here, so no kernel can be led outside its tensors.
 """
@@ -10,14 +10,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from tilewave.kernels.addressing import Rows, clamp, row_start
 from tilewave.ops.attention import problem
-from tilewave.runtime.device import Rows, clamp, row_start
 
 MAX_POSITION = tl.constexpr(2 * problem.MAX_TOKENS)
 
 
 class Batch(NamedTuple):
-    """Where the sequences are. Each Rows is a vector with an entry for each sequence, or None."""
+    """Where the sequences are. Each Rows up to `kv_start` has an entry for each sequence, or is None."""
 
     size: tl.tensor
     kv_heads: tl.tensor
@@ -31,6 +31,8 @@ class Batch(NamedTuple):
     seq_lens: Rows
     q_start: Rows
     kv_start: Rows
+    tree: Rows  # [outer, token, new token], or None
+    tree_width: tl.tensor
 
 
 class Work(NamedTuple):
@@ -46,6 +48,9 @@ class Work(NamedTuple):
     tiles: tl.tensor
     max_splits: tl.tensor
     beside: tl.tensor  # whether the other attention kernel was launched just before, and may still be running
+    settled: (
+        tl.tensor
+    )  # whether the lengths, the tables and the schedule were complete before the previous kernel began
 
 
 ITEM_COUNT = tl.constexpr(0)  # places in the table's header
@@ -155,7 +160,8 @@ def find_job(
     first_step = first_seen // KEYS + split * (steps // splits) + tl.minimum(split, steps % splits)
     end_step = first_step + steps // splits + (split < steps % splits).to(tl.int32)
     first_clear = clamp((clamp(latest - batch.left, low, high) + KEYS - 1) // KEYS, first_step, end_step)
-    end_clear = clamp(clamp(earliest + batch.right + 1, low, high) // KEYS, first_clear, end_step)
+    end_shared = earliest + batch.right + 1 if batch.tree is None else sequence.position
+    end_clear = clamp(clamp(end_shared, low, high) // KEYS, first_clear, end_step)
     return Job(sequence, kv_head, item, splits, first_row, first_step, first_clear, end_clear, end_step)
 
 

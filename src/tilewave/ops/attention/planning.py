@@ -11,20 +11,22 @@ from typing import Any
 import torch
 import triton.language as tl
 
+from tilewave.kernels import addressing
 from tilewave.ops.attention.jobs import HEADER, Batch, Work
-from tilewave.ops.attention.problem import MAX_ROWS, MAX_SPLITS, Attention
+from tilewave.ops.attention.problem import MAX_ROWS, MAX_SPLITS, MAX_TOKENS, Attention
 from tilewave.ops.attention.results import Results, combine
 from tilewave.ops.attention.schedule import Rule, schedule
 from tilewave.ops.attention.softmax import Scoring
-from tilewave.runtime import device
-from tilewave.runtime.buffer import Buffer
 from tilewave.runtime.launch import Launch, Plan, ceil_div, options, power_of_two
+from tilewave.runtime.tensor_spec import TensorSpec
+from tilewave.runtime.tracing import untraced
 from tilewave.target import Target
 
 DECODE_ROWS = 32  # a sequence with up to this many query tokens x heads in a group counts as decode
 MIN_SPLIT_KEYS = 128  # a shorter split spends more on starting and merging than it saves
 RAGGED_WAVES = 3  # items for each resident program, when lengths differ
-DECODE_COST_ROWS = 150  # reading a key takes an H100's SM about as long as multiplying it with this many rows
+MERGED_AT_ONCE = 32  # splits
+MATRIX_SHARE = 0.51  # of its peak that prefill reaches, over the share of the bandwidth that decode does
 INVARIANT_SPLIT_KEYS, INVARIANT_SPLITS = 512, 32  # a rule that looks at the sequence's own length only
 
 
@@ -60,13 +62,19 @@ def plan(problem: Attention, target: Target, decode: Kernel, prefill: Kernel, id
         rules.append(rule)
         attends.append(kernel.launch(Share(batch, work, scoring, results)))
         combines.append(_combine(problem, target, name, kernel, Share(batch, work, scoring, results), rows))
-        scratch += [work.table, results.parts, results.part_lses]
+        scratch += [results.parts, results.part_lses]
         if idle and name == "decode":
             attends.append(idle.launch(Share(batch, work._replace(capacity=0), scoring, results)))
-    grid = (problem.batch if any(work.planned for work in works) else 0, 3)
-    arguments = (batch, tuple(works), tuple(rules), target.processors, target.overlaps_launches)
+    # A persistent kernel uses up the counter in its table, so it cannot take an earlier call's.
+    counts_jobs = any(work.planned and kernel.persistent for work, kernel in zip(works, (decode, prefill), strict=True))
+    schedules = any(work.planned for work in works) and (counts_jobs or not problem.scheduled)
+    grid = (problem.batch if schedules else 0, 3)
+    arguments = (batch, tuple(works), tuple(rules), target.processors, target.has_pdl)
     first = Launch("schedule", schedule, grid, arguments, options(target, 4), "cuts the batch by its real lengths")
-    return Plan([first, *reversed(attends), *combines], scratch)
+    launches, tables = [first, *reversed(attends), *combines], [work.table for work in works]
+    if problem.shares_schedule:  # a model compiles what its other steps need by itself
+        return Plan([launch for launch in launches if launch.runs], scratch, kept=tables)
+    return Plan(launches, scratch + tables)
 
 
 def _row_ranges(problem: Attention) -> tuple[range, range]:
@@ -78,9 +86,9 @@ def _row_ranges(problem: Attention) -> tuple[range, range]:
     both = everything[:DECODE_ROWS], everything[DECODE_ROWS:]
     # A guess at the longest sequence is enough, since each kernel gives right results for any length.
     longest = tokens
-    if problem.packed_queries and problem.batch_invariant:
+    if problem.varlen_queries and problem.batch_invariant:
         return both
-    if problem.packed_queries and problem.batch > 1:
+    if problem.varlen_queries and problem.batch > 1:
         longest = problem.max_q_len or (1 if tokens <= problem.batch else tokens)
         if problem.group <= DECODE_ROWS < longest * problem.group and longest * problem.batch != tokens:
             return both
@@ -90,7 +98,7 @@ def _row_ranges(problem: Attention) -> tuple[range, range]:
 def _cut(problem: Attention, target: Target, name: str, kernel: Kernel, rows: range) -> tuple[Work, Rule]:
     """Choose how to split the keys, and whether that must wait for the lengths on the device."""
     tiles = ceil_div(problem.q.shape[1] * problem.group, kernel.rows)  # of the longest sequence there could be
-    ragged_queries = problem.packed_queries and problem.batch > 1
+    ragged_queries = problem.varlen_queries and problem.batch > 1
     least_tiles = tiles if ragged_queries else tiles * problem.batch
     most_tiles = least_tiles
     if ragged_queries:
@@ -106,52 +114,78 @@ def _cut(problem: Attention, target: Target, name: str, kernel: Kernel, rows: ra
     elif problem.batch_invariant:
         min_steps, even_items, ragged_items = ceil_div(INVARIANT_SPLIT_KEYS, kernel.keys), 0, 0
         max_splits = max(1, min(steps // min_steps, INVARIANT_SPLITS)) if name == "decode" else 1
-    elif name == "prefill" and least_tiles >= 2 * even_items:
+    elif (problem.shares_schedule and problem.max_keys <= 2 * MIN_SPLIT_KEYS) or (
+        name == "prefill" and least_tiles >= 2 * even_items
+    ):  # merging would cost a launch
         max_splits = 1
 
-    ragged_keys = problem.batch > 1 and max_splits > 1 and ("seq_lens" in problem.given or problem.layout == "varlen")
+    ragged_keys = problem.batch > 1 and max_splits > 1 and (problem.seq_lens or problem.cu_seqlens_k) is not None
     # A fixed order balances two rounds of jobs. More are drawn from a counter, which `schedule` must zero.
     many_rounds = kernel.persistent and least_tiles > 2 * even_items
     planned = bool(rows) and (ragged_queries or ragged_keys or many_rounds or problem.batch_invariant)
     if not planned and not problem.num_splits:
         max_splits = max(1, min(even_items // max(least_tiles, 1), max_splits))
+        if max_splits > MERGED_AT_ONCE:  # a split or two more would cost `combine` another round
+            max_splits -= max_splits % MERGED_AT_ONCE * (max_splits % MERGED_AT_ONCE <= 2)
     capacity = most_tiles * max_splits if rows else 0
     if planned and ragged_items and not problem.num_splits:
         capacity = min(capacity, most_tiles + ragged_items)
-    table = Buffer.new(f"{name} table", [HEADER.value + 2 * problem.batch + capacity if planned else 0], torch.int32)
-    step_cost = float(kernel.keys * (DECODE_COST_ROWS if name == "decode" else kernel.rows))
+    table = TensorSpec.new(
+        f"{name} table", [HEADER.value + 2 * problem.batch + capacity if planned else 0], torch.int32
+    )
+    # Reading a key takes as long as multiplying it with this many rows: 150 on an H100.
+    reading = round(MATRIX_SHARE * target.rates.matrix / target.rates.bytes, -1)
+    step_cost = float(kernel.keys * (reading if name == "decode" else kernel.rows))
     sizes = map(tl.constexpr, (kernel.rows, kernel.keys, min_steps))
     rule = Rule(rows.start, rows.stop - 1, min_splits, even_items, ragged_items, step_cost, *sizes)
     beside = name == "decode" and all(_row_ranges(problem))
-    return Work(int(planned), table, capacity, tiles, max_splits, int(beside)), rule
+    settled = problem.shares_schedule and not all(_row_ranges(problem)) and (problem.scheduled or not planned)
+    return Work(int(planned), table, capacity, tiles, max_splits, int(beside), int(settled)), rule
 
 
 def _batch(problem: Attention) -> Batch:
-    vectors = [device.entries(problem.given.get(name)) for name in Batch._fields[-5:]]
-    sizes = problem.batch, problem.kv_heads, problem.group, problem.q.shape[1], problem.max_keys
-    return Batch(*sizes, problem.left, problem.right, *vectors)
+    return Batch(
+        size=problem.batch,
+        kv_heads=problem.kv_heads,
+        group=problem.group,
+        max_queries=problem.q.shape[1],
+        max_keys=problem.max_keys,
+        left=problem.left,
+        right=problem.right,
+        cu_seqlens_q=addressing.entries(problem.cu_seqlens_q),
+        cu_seqlens_k=addressing.entries(problem.cu_seqlens_k),
+        seq_lens=addressing.entries(problem.seq_lens),
+        q_start=addressing.entries(problem.q_start),
+        kv_start=addressing.entries(problem.kv_start),
+        tree=_mask_rows(problem.tree_mask),
+        tree_width=problem.tree_mask and min(problem.tree_mask.shape[2], MAX_TOKENS),
+    )
 
 
 def _scoring(problem: Attention) -> Scoring:
-    k_scale, slopes, mask = (problem.given.get(name) for name in ("k_scale", "alibi_slopes", "mask"))
+    k_scale, slopes, mask = problem.k_scale_tensor, problem.alibi_slopes, problem.mask
     plain = problem.scale > 1e-30 and not (k_scale or slopes or mask or problem.softcap)
-    # A mask's rows are as long as the keys, so their alignment would change with the length: assume none.
-    mask_rows: Any = mask and device.rows(mask, vector=1)
+    entries = addressing.entries
     return Scoring(
-        problem.scale, k_scale, problem.softcap or None, device.entries(slopes), mask_rows, tl.constexpr(plain)
+        problem.scale, entries(k_scale), problem.softcap or None, entries(slopes), _mask_rows(mask), tl.constexpr(plain)
     )
+
+
+def _mask_rows(mask: TensorSpec | None) -> Any:
+    """The alignment of a mask's rows would change with their length, so none is assumed."""
+    return mask and addressing.rows(mask, vector=1)
 
 
 def _results(problem: Attention, name: str, work: Work, kernel: Kernel) -> Results:
     part_rows = work.capacity * problem.kv_heads * kernel.rows if work.max_splits > 1 else 0
     return Results(
-        out=device.rows(problem.out),
-        lse=device.entries(problem.lse),
-        sinks=device.entries(problem.given.get("sinks")),
-        v_scale_pointer=problem.given.get("v_scale"),
+        out=addressing.rows(problem.out),
+        lse=addressing.entries(problem.lse),
+        sinks=addressing.entries(problem.sinks),
+        v_scales=addressing.entries(problem.v_scale_tensor),
         v_scale=problem.v_scale,
-        parts=Buffer.new(f"{name} parts", [part_rows, problem.value_size], torch.float32),
-        part_lses=Buffer.new(f"{name} part lses", [part_rows], torch.float32),
+        parts=TensorSpec.new(f"{name} parts", [part_rows, problem.value_size], torch.float32),
+        part_lses=TensorSpec.new(f"{name} part lses", [part_rows], torch.float32),
         channels=tl.constexpr(problem.value_size),
     )
 
@@ -161,7 +195,7 @@ def _combine(problem: Attention, target: Target, name: str, kernel: Kernel, shar
     heads = problem.batch * problem.kv_heads if work.capacity and work.max_splits > 1 else 0
     typical_rows = min(problem.q.shape[0] * problem.q.shape[1] * problem.group // max(problem.batch, 1), len(rows))
     grid = (heads, max(1, min(typical_rows, 8 * target.processors // max(heads, 1))))
-    block = min(32, 4096 // channels)
-    arguments = (share.results, share.batch, work, kernel.rows, block, channels, target.overlaps_launches)
-    detail = f"{'up to ' if work.planned else ''}{work.max_splits} splits"
+    block = min(MERGED_AT_ONCE, 4096 // channels)
+    arguments = (share.results, share.batch, work, kernel.rows, block, channels, target.has_pdl)
+    detail = f"{'up to ' if work.planned else ''}{untraced(work.max_splits)} splits"
     return Launch(f"combine_{name}", combine, grid, arguments, options(target, 4, resident=4), detail)

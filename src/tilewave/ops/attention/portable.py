@@ -4,13 +4,14 @@ from typing import Any
 
 import triton.language as tl
 
+from tilewave.kernels.addressing import rows
+from tilewave.kernels.dequantize import stored
 from tilewave.ops.attention import planning, tiles
 from tilewave.ops.attention.flash import Head, Inputs, Pages, flash
 from tilewave.ops.attention.problem import Attention
-from tilewave.runtime.blocks import stored
-from tilewave.runtime.buffer import Blocks
-from tilewave.runtime.device import rows
-from tilewave.runtime.launch import Launch, Plan, ceil_div, options, power_of_two
+from tilewave.runtime.compat import compiler
+from tilewave.runtime.launch import Launch, Plan, Step, ceil_div, options, power_of_two
+from tilewave.runtime.tensor_spec import QTensorSpec
 from tilewave.target import Target
 
 _SHORT_STEPS = 4  # with no more steps than this for each program, a pipeline never fills
@@ -40,11 +41,31 @@ def kernel(name: str, problem: Attention, target: Target, tile: tiles.Tile) -> p
     # Looking up the pages takes a stage of the pipeline for each one that holds keys.
     stages = 2 * tile.stages - 1 if problem.layout == "paged" else tile.stages
     v_is_main = problem.v_in_k and not chunk and problem.value_size <= main == value_block
-    cuts = (problem.head_size, main, tail, chunk, problem.value_size, value_block, v_is_main)
+    early = (
+        problem.shares_schedule
+        and target.has_pdl
+        and not problem.quantized
+        and main >= 32
+        and not compiler.INTERPRETING
+    )
     head = Head(
-        *map(tl.constexpr, (*cuts, name != "prefill", isinstance(problem.k, Blocks), isinstance(problem.v, Blocks)))
+        size=tl.constexpr(problem.head_size),
+        main=tl.constexpr(main),
+        tail=tl.constexpr(tail),
+        chunk=tl.constexpr(chunk),
+        value_size=tl.constexpr(problem.value_size),
+        value_block=tl.constexpr(value_block),
+        v_is_main=tl.constexpr(v_is_main),
+        streamed=tl.constexpr(name != "prefill"),
+        k_quantized=tl.constexpr(isinstance(problem.k, QTensorSpec)),
+        early=tl.constexpr(early),
+        v_quantized=tl.constexpr(isinstance(problem.v, QTensorSpec)),
     )
     inputs = Inputs(rows(problem.q), stored(problem.k), stored(problem.v), pages(problem))
+    values = min(value_block, problem.value_size)
+    key_bytes = problem.head_size * problem.k.value_bytes + values * problem.v.value_bytes * (not problem.v_in_k)
+    operations = 2 * tile.rows * tile.keys * (problem.head_size + values)
+    step = Step(operations, tile.keys * key_bytes * (name != "prefill"), ceil_div(problem.head_size, chunk or 1))
 
     def launch(share: planning.Share) -> Launch:
         grid = (share.work.capacity * problem.kv_heads, ceil_div(problem.value_size, value_block))
@@ -53,19 +74,20 @@ def kernel(name: str, problem: Attention, target: Target, tile: tiles.Tile) -> p
             name,
             flash,
             grid,
-            (*arguments, target.overlaps_launches),
+            (*arguments, target.has_pdl),
             options(target, tile.warps, stages, tile.resident),
             str(tile),
             multiplies=problem.q.dtype.itemsize == 2,
+            step=step,
         )
 
     return planning.Kernel(tile.rows, tile.keys, tile.resident, launch)
 
 
 def pages(problem: Attention) -> Any:
-    if problem.layout != "paged":
+    if problem.block_table is None:
         return None
-    return Pages(rows(problem.given["block_table"], vector=1), problem.k.shape[0], tl.constexpr(problem.k.shape[1]))
+    return Pages(rows(problem.block_table, vector=1), problem.k.shape[0], tl.constexpr(problem.k.shape[1]))
 
 
 def cut_head(size: int, least: int) -> tuple[int, int]:

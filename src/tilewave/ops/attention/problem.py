@@ -1,4 +1,4 @@
-"""An attention call as one checked problem: dense, packed and paged inputs are ways to address it."""
+"""An attention call as one checked problem: dense, varlen and paged inputs are ways to address it."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -7,8 +7,8 @@ import torch
 
 from tilewave.errors import InvalidTypeError, InvalidValueError
 from tilewave.runtime.arguments import integer, number, within
-from tilewave.runtime.buffer import FLOATS, FP8, INDICES, Buffer, format_name
-from tilewave.runtime.dispatch import Buffers, Tensors
+from tilewave.runtime.dispatch import TensorSpecs
+from tilewave.runtime.tensor_spec import FLOATS, FP8, INDICES, Tensors, TensorSpec, format_name
 
 Layout = Literal["dense", "varlen", "paged"]
 
@@ -17,6 +17,7 @@ MAX_TOKENS = 2**28  # positions and window edges then fit in 32 bits
 MAX_ROWS = 2**30  # query tokens x query heads
 MAX_SPLITS = 256
 UNBOUNDED = 2**30  # a window edge that hides nothing
+SCHEDULE = ("decode table", "prefill table")  # what the `schedule` kernel writes
 
 
 class Settings(NamedTuple):
@@ -24,31 +25,43 @@ class Settings(NamedTuple):
 
     layout: Layout
     causal: bool
-    max_q_len: Any
-    scale: Any
-    window: Any
-    k_scale: Any
-    v_scale: Any
-    softcap: Any
-    return_lse: bool
-    num_splits: Any
-    batch_invariant: bool
-    v_starts_at_k: bool
+    max_q_len: Any = None
+    scale: Any = None
+    window: Any = (-1, -1)
+    k_scale: Any = 1.0
+    v_scale: Any = 1.0
+    softcap: Any = 0.0
+    return_lse: bool = False
+    num_splits: Any = None
+    batch_invariant: bool = False
+    v_starts_at_k: bool = False
+    shares_schedule: bool = False  # with the other layers of a model's step
 
 
 @dataclass(frozen=True)
 class Attention:
-    """q, k, v and out are [outer, token, head, channel]. `outer` is the sequence, the page, or 1 for packed tokens."""
+    """q, k, v and out are [outer, token, head, channel]. `outer` is the sequence, the page, or 1 for varlen tokens."""
 
     layout: Layout
     batch: int
-    q: Buffer
-    k: Buffer
-    v: Buffer
-    out: Buffer
-    lse: Buffer | None  # [outer, token, head]
-    given: Buffers  # the optional tensors by argument name; mask is [B, Hq, Sq, Sk] and alibi_slopes [B, Hq]
-    results: list[Buffer]
+    q: TensorSpec
+    k: TensorSpec
+    v: TensorSpec
+    out: TensorSpec
+    lse: TensorSpec | None  # [outer, token, head]
+    block_table: TensorSpec | None
+    cu_seqlens_q: TensorSpec | None
+    cu_seqlens_k: TensorSpec | None
+    seq_lens: TensorSpec | None
+    q_start: TensorSpec | None
+    kv_start: TensorSpec | None
+    mask: TensorSpec | None  # [B, Hq, Sq, Sk]
+    tree_mask: TensorSpec | None  # [outer, token, new token]
+    alibi_slopes: TensorSpec | None  # [B, Hq]
+    sinks: TensorSpec | None
+    k_scale_tensor: TensorSpec | None  # [Hkv]
+    v_scale_tensor: TensorSpec | None
+    results: list[TensorSpec]
     max_keys: int  # the most that one sequence can have
     max_q_len: int | None
     left: int
@@ -60,6 +73,8 @@ class Attention:
     batch_invariant: bool
     v_in_k: bool  # V is K's leading channels
     out_is_new: bool  # and not the caller's
+    shares_schedule: bool
+    scheduled: bool  # an earlier call's schedule is among the tensors
 
     @property
     def kv_heads(self) -> int:
@@ -84,17 +99,17 @@ class Attention:
         return 1 in (self.k.dtype.itemsize, self.v.dtype.itemsize)
 
     @property
-    def packed_queries(self) -> bool:
-        return "cu_seqlens_q" in self.given
+    def varlen_queries(self) -> bool:
+        return self.cu_seqlens_q is not None
 
 
-def check(buffers: Buffers, settings: Settings) -> Attention:
+def check(buffers: TensorSpecs, settings: Settings) -> Attention:
     layout, given = settings.layout, dict(buffers)
     q, k, v = _check_qkv(given, layout)
     heads = q.shape[-2]
-    out = given.pop("out", None) or Buffer.new("out", (*q.shape[:-1], v.shape[-1]), q.dtype)
+    out = given.pop("out", None) or TensorSpec.new("out", (*q.shape[:-1], v.shape[-1]), q.dtype)
     out.expect([q.dtype], *q.shape[:-1], v.shape[-1]).writable()
-    lse = Buffer.new("lse", q.shape[:-1], torch.float32) if settings.return_lse else None
+    lse = TensorSpec.new("lse", q.shape[:-1], torch.float32) if settings.return_lse else None
     results = [out, lse] if lse else [out]
 
     batch = q.shape[0]
@@ -104,6 +119,8 @@ def check(buffers: Buffers, settings: Settings) -> Attention:
             raise InvalidValueError("cu_seqlens_q is empty; it must hold batch + 1 offsets, from 0")
     if layout != "dense":
         axis = 0 if cu_q else 1
+        if tree := given.get("tree_mask"):
+            given["tree_mask"] = tree.expect([torch.bool], q.shape[0], "new_tokens").unsqueeze(axis)
         q, out, lse = q.unsqueeze(axis), out.unsqueeze(axis), lse and lse.unsqueeze(axis)
     if layout == "varlen":
         given["cu_seqlens_k"].expect(INDICES, batch + 1)
@@ -119,7 +136,7 @@ def check(buffers: Buffers, settings: Settings) -> Attention:
             f"q has shape {list(buffers['q'].shape)} and k holds {max_keys} tokens; the limits are {MAX_TOKENS} tokens "
             f"and {MAX_ROWS} query tokens x heads"
         )
-    _check_options(given, batch, heads, q.shape[1], max_keys)
+    _check_options(given, batch, heads, k.shape[2], q.shape[1], max_keys)
 
     left, right = _check_window(settings.window)
     scale = q.shape[3] ** -0.5 if settings.scale is None else number("scale", settings.scale)
@@ -133,7 +150,18 @@ def check(buffers: Buffers, settings: Settings) -> Attention:
         v=v,
         out=out,
         lse=lse,
-        given=given,
+        block_table=given.get("block_table"),
+        cu_seqlens_q=given.get("cu_seqlens_q"),
+        cu_seqlens_k=given.get("cu_seqlens_k"),
+        seq_lens=given.get("seq_lens"),
+        q_start=given.get("q_start"),
+        kv_start=given.get("kv_start"),
+        mask=given.get("mask"),
+        tree_mask=given.get("tree_mask"),
+        alibi_slopes=given.get("alibi_slopes"),
+        sinks=given.get("sinks"),
+        k_scale_tensor=given.get("k_scale"),
+        v_scale_tensor=given.get("v_scale"),
         results=results,
         max_keys=max_keys,
         max_q_len=None if hint is None else integer("max_q_len", hint),
@@ -146,10 +174,12 @@ def check(buffers: Buffers, settings: Settings) -> Attention:
         batch_invariant=bool(settings.batch_invariant),
         v_in_k=settings.v_starts_at_k and stored_alike and v.shape[3] <= k.shape[3],
         out_is_new="out" not in buffers,
+        shares_schedule=settings.shares_schedule,
+        scheduled=SCHEDULE[0] in buffers,
     )
 
 
-def _check_qkv(given: dict[str, Buffer], layout: Layout) -> tuple[Buffer, Buffer, Buffer]:
+def _check_qkv(given: dict[str, TensorSpec], layout: Layout) -> tuple[TensorSpec, TensorSpec, TensorSpec]:
     q = given.pop("q")
     k, v = (given.pop("k_cache"), given.pop("v_cache")) if layout == "paged" else (given.pop("k"), given.pop("v"))
     q.expect(FLOATS, *(["batch"] if layout == "dense" else []), "tokens", "heads", "head_size")
@@ -168,7 +198,9 @@ def _check_qkv(given: dict[str, Buffer], layout: Layout) -> tuple[Buffer, Buffer
     return q, k, v
 
 
-def _check_options(given: dict[str, Buffer], batch: int, heads: int, queries: int, keys: int) -> None:
+def _check_options(
+    given: dict[str, TensorSpec], batch: int, heads: int, kv_heads: int, queries: int, keys: int
+) -> None:
     for name, buffer in given.items():
         if name in ("seq_lens", "q_start", "kv_start"):
             buffer.expect(INDICES, batch)
@@ -180,7 +212,7 @@ def _check_options(given: dict[str, Buffer], batch: int, heads: int, queries: in
         elif name == "mask":
             given[name] = buffer.expect([torch.bool, *FLOATS]).broadcast_to((batch, heads, queries, keys))
         elif name in ("k_scale", "v_scale"):
-            buffer.one_element()
+            given[name] = buffer.for_each_head(kv_heads)
 
 
 def _check_window(window: Any) -> tuple[int, int]:

@@ -33,7 +33,7 @@ def attend(
     k, v = (torch.where(seen.any(0)[:, None, None], t.double(), 0.0) for t in (k, v))
 
     grouped = q.double().view(queries, kv_heads, heads // kv_heads, size)
-    scores = torch.einsum("qhgd,khd->hgqk", grouped, k * float(k_scale)).flatten(0, 1)
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, k * _by_head(k_scale, k)).flatten(0, 1)
     scores *= size**-0.5 if scale is None else scale
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
@@ -47,5 +47,9 @@ def attend(
     logits = torch.cat([scores, sink[:, None, None].expand(heads, queries, 1)], -1)
     lse = logits.logsumexp(-1)
     weights = torch.where(lse[..., None] == -torch.inf, 0.0, logits.softmax(-1))[..., :-1]
-    out = torch.einsum("hgqk,khd->qhgd", weights.unflatten(0, (kv_heads, -1)), v * float(v_scale))
+    out = torch.einsum("hgqk,khd->qhgd", weights.unflatten(0, (kv_heads, -1)), v * _by_head(v_scale, v))
     return out.flatten(1, 2), lse.T
+
+
+def _by_head(scale: float | Tensor, like: Tensor) -> Tensor:
+    return torch.as_tensor(scale, dtype=torch.float64, device=like.device).reshape(-1, 1)

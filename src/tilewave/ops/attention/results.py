@@ -5,6 +5,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from tilewave.kernels.addressing import Rows, row_start, scaled_for_head, store_rows
+from tilewave.kernels.numbers import LN_2, NEG_INF, decode
+from tilewave.kernels.overlap import pdl_wait
 from tilewave.ops.attention.jobs import (
     Batch,
     Job,
@@ -17,14 +20,13 @@ from tilewave.ops.attention.jobs import (
     unpack_rows,
 )
 from tilewave.ops.attention.softmax import finite, normalizer
-from tilewave.runtime.device import LN_2, NEG_INF, Rows, decode, follow_previous_kernel, row_start, scaled, store_rows
 
 
 class Results(NamedTuple):
     out: Rows
     lse: Rows  # or None, as the next two may be
     sinks: Rows
-    v_scale_pointer: tl.tensor
+    v_scales: Rows  # [KV head]
     v_scale: tl.tensor
     parts: tl.tensor  # float32 [item, kv head, row of the tile, channel]: each split's own output
     part_lses: tl.tensor  # [item, kv head, row of the tile], in base 2
@@ -38,7 +40,7 @@ def _part(batch: Batch, item: tl.tensor, kv_head: tl.tensor, row: tl.tensor, ROW
 
 @triton.jit
 def finish_rows(
-    results: Results, sequence: Sequence, queries: Queries, row_max: tl.tensor, row_sum: tl.tensor
+    results: Results, sequence: Sequence, kv_head: tl.tensor, queries: Queries, row_max: tl.tensor, row_sum: tl.tensor
 ) -> tl.tensor:
     """Store the LSE of rows that have seen all their keys, and return the factor for their summed values."""
     if results.sinks is None:
@@ -48,7 +50,7 @@ def finish_rows(
         factor, lse = normalizer(row_max, row_sum, sink)
     if results.lse is not None:
         tl.store(query_start(results.lse, sequence, queries), lse * LN_2, queries.valid)
-    return factor * scaled(results.v_scale, results.v_scale_pointer)
+    return factor * scaled_for_head(results.v_scale, results.v_scales, kv_head)
 
 
 @triton.jit
@@ -95,7 +97,7 @@ def _merge_rows(
             weights, rescale = tl.exp2(lses - finite(new_max)[:, None]), tl.exp2(row_max - finite(new_max))
             summed = summed * rescale[:, None] + tl.sum(outs * weights[:, :, None], 1)
             row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
-        out = summed * finish_rows(results, sequence, queries, row_max, row_sum)[:, None]
+        out = summed * finish_rows(results, sequence, kv_head, queries, row_max, row_sum)[:, None]
         starts = query_start(results.out, sequence, queries)
         store_rows(results.out, starts, queries.valid, channels, results.channels, out)
 
@@ -108,14 +110,14 @@ def combine(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     CHANNELS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """Merge the splits, BLOCK parts at a time. Axis 0 is the sequence and KV head; axis 1 strides over the rows."""
     sequence = read_sequence(batch, tl.program_id(0) // batch.kv_heads)
     items = items_of(work, sequence, ROWS)  # complete before the attention kernel let this one start
     splits = items[2]
     # Programs with nothing to merge leave at once. The first waits, so that this kernel never ends before that one.
-    follow_previous_kernel(OVERLAP, (splits > 1) | (tl.program_id(0) == 0))
+    pdl_wait(USE_PDL, (splits > 1) | (tl.program_id(0) == 0))
     if splits > 4:
         _merge_rows(results, batch, sequence, items, ROWS, 1, BLOCK, CHANNELS)
     elif splits > 1:

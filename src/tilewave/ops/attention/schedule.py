@@ -8,8 +8,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from tilewave.kernels.addressing import clamp
+from tilewave.kernels.overlap import pdl_wait
 from tilewave.ops.attention.jobs import HEADER, ITEM_COUNT, PROGRAMS, TICKET, Batch, Work, entry_of, read_sequence
-from tilewave.runtime.device import clamp, follow_previous_kernel
 
 BLOCK = tl.constexpr(128)  # sequences looked at in one step
 EVEN_STEPS = tl.constexpr(96)  # in longer items, processors drift apart by more than extra splits cost
@@ -106,9 +107,9 @@ def _prefill_processors(batch: Batch, rules: tl.tuple, processors: tl.tensor) ->
 
 
 @triton.jit
-def schedule(batch: Batch, works: tl.tuple, rules: tl.tuple, processors: tl.tensor, OVERLAP: tl.constexpr) -> None:
+def schedule(batch: Batch, works: tl.tuple, rules: tl.tuple, processors: tl.tensor, USE_PDL: tl.constexpr) -> None:
     """Axis 0 is the sequence. Axis 1 is the task: place its decode items, place its prefill items, or share the GPU."""
-    follow_previous_kernel(OVERLAP)
+    pdl_wait(USE_PDL)
     for kernel in tl.static_range(2):
         if (tl.program_id(1) == kernel) & (works[kernel].planned != 0):
             _place(batch, works[kernel], rules[kernel], tl.program_id(0))

@@ -8,15 +8,16 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from tilewave.kernels.addressing import Rows
+from tilewave.kernels.numbers import LOG2_E, NEG_INF
 from tilewave.ops.attention.jobs import Batch, Sequence
-from tilewave.runtime.device import LOG2_E, NEG_INF, Rows
 
 
 class Scoring(NamedTuple):
     """How products of queries and keys become logits. An option that is off is None."""
 
     scale: tl.tensor
-    k_scale: tl.tensor  # a pointer
+    k_scales: Rows  # [KV head]
     softcap: tl.tensor
     alibi_slopes: Rows  # [batch, head]
     mask: Rows  # [batch, head, query, key]

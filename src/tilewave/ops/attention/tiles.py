@@ -7,8 +7,11 @@ in shared memory with no spills under every supported Triton; nothing has timed 
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
 from tilewave.ops.attention.problem import Attention
-from tilewave.runtime.buffer import Blocks
+from tilewave.runtime.tensor_spec import QTensorSpec, format_name
+from tilewave.runtime.tuning import tuned
 from tilewave.target import Family, Target
 
 
@@ -33,8 +36,8 @@ class Tiles(NamedTuple):
     short_decode: Tile | None = None  # for a call so small that its time is mostly latency
 
 
-# Each table maps the largest head size of a class to its tile. A second tile is for calls with a mask, ALiBi or a
-# quantized cache, which need more registers. Float32 has one tile for every size.
+# Each table maps the largest head size of a class to its tile. A second tile is for calls with a mask, a tree, ALiBi
+# or a quantized cache, which need more registers. Float32 has one tile for every size.
 Table = dict[int, tuple[Tile, ...]]
 _FLOAT32 = 0
 
@@ -71,7 +74,7 @@ _PREFILL: dict[Family, Table] = {
         64: (Tile(128, 32, 8),),
         128: (Tile(128, 32, 16, chunk=64),),
         256: (Tile(128, 32, 16, chunk=32), Tile(64, 32, 16, chunk=32)),
-        576: (Tile(64, 32, 16, chunk=32),),
+        576: (Tile(64, 32, 16, chunk=32), Tile(32, 32, 16, chunk=32)),
         _FLOAT32: (Tile(32, 32, 8, chunk=32, values=128),),
     },
     "rdna4": {
@@ -95,6 +98,11 @@ _PREFILL: dict[Family, Table] = {
         576: (Tile(64, 32, 8, chunk=64), Tile(32, 32, 8, chunk=64)),
         _FLOAT32: (Tile(64, 32, 8, chunk=32, values=128),),
     },
+}
+_PREFILL["rdna3.5"] = _PREFILL["rdna3"]
+_PREFILL["cdna4"] = _PREFILL["cdna"] | {  # its LDS has room for a second stage
+    64: (Tile(128, 64, 8, 2), *_PREFILL["cdna"][64]),
+    128: (Tile(128, 32, 8, 2), _PREFILL["cdna"][128][-1]),
 }
 
 _NVIDIA_DECODE: Table = {
@@ -133,16 +141,36 @@ _DECODE: dict[Family, Table] = {
     "cdna": _CDNA_DECODE,
     "cdna1": _CDNA_DECODE,
 }
-_HOPPER_BLOCKS_DECODE = Tile(16, 64, 4, 2, resident=3)  # for head sizes over 64, up to 128
+_DECODE["rdna3.5"] = _DECODE["rdna3"]
+_DECODE["cdna4"] = _CDNA_DECODE | {128: (Tile(16, 64, 4, 2, resident=2), *_CDNA_DECODE[128])}
+
+# The rest are for head sizes over 64, up to 128.
+_HOPPER_BLOCKS_DECODE = Tile(16, 64, 4, 2, resident=3)
+_HOPPER_TREE_PREFILL = Tile(64, 32, 4, 2)
 _HOPPER_SHORT_DECODE = Tile(16, 128, 4, resident=2)
+_RDNA3_BLOCKS_DECODE = Tile(16, 16, 1, resident=8)  # one wave passes its weights on in registers, with no barrier
+_RDNA3_WHOLE_PREFILL = Tile(128, 16, 8)  # it has no register to spare for masks of channels, or for 64-bit addresses
 
 
 def choose(problem: Attention, target: Target) -> Tiles:
     size = max(problem.head_size, problem.value_size)
     row = _FLOAT32 if problem.q.dtype.itemsize == 4 else min(limit for limit in _NVIDIA_DECODE if limit >= size)
-    busy = bool(problem.given.keys() & {"mask", "alibi_slopes"}) or problem.quantized
+    biased = bool(problem.mask or problem.tree_mask or problem.alibi_slopes)
+    busy = biased or problem.quantized
     decode, prefill = (table[target.family][row][-1 if busy else 0] for table in (_DECODE, _PREFILL))
-    if target.family == "hopper" and row == 128 and isinstance(problem.k, Blocks) and isinstance(problem.v, Blocks):
+    in_blocks = isinstance(problem.k, QTensorSpec) and isinstance(problem.v, QTensorSpec)
+    if row == 128 and target.family == "hopper" and in_blocks:
         decode = _HOPPER_BLOCKS_DECODE
+    if row == 128 and target.family == "hopper" and problem.tree_mask and problem.quantized:
+        prefill = _HOPPER_TREE_PREFILL
+    is_near = max(problem.k.ptr_range(), problem.v.ptr_range()) < 2**31
+    if row == problem.head_size == problem.value_size == 128 and is_near and target.family.startswith("rdna3"):
+        prefill = prefill if problem.tree_mask else _RDNA3_WHOLE_PREFILL
+        if in_blocks and problem.q.dtype == torch.float16 and not biased:
+            decode = _RDNA3_BLOCKS_DECODE
     short = target.family == "hopper" and row in (64, 128) and not busy
+    if problem.layout == "paged" and not biased:
+        types = " ".join(map(format_name, (problem.q, problem.k, problem.v)))
+        kind = f"d{problem.head_size}/{problem.value_size} {types}"
+        decode, prefill = tuned(target, f"decode {kind}", decode), tuned(target, f"prefill {kind}", prefill)
     return Tiles(decode, prefill, _HOPPER_SHORT_DECODE if short else None)

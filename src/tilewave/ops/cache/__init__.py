@@ -1,5 +1,7 @@
 """The public calls that write to the paged cache."""
 
+from types import ModuleType
+
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -9,13 +11,22 @@ from tilewave.ops.cache import eager
 from tilewave.ops.cache.problem import Write, check, check_values
 from tilewave.ops.rope.problem import place_table, table_for
 from tilewave.ops.rope.spec import Rope
+from tilewave.runtime.aliasing import apart_from
 from tilewave.runtime.arguments import tensor_or_number
-from tilewave.runtime.dispatch import Op, Tensors
+from tilewave.runtime.dispatch import Op
 from tilewave.runtime.library import Compiled
+from tilewave.runtime.tensor_spec import Tensors
 
-_KERNELS = {"triton": "tilewave.ops.cache.portable"}
-_WRITE = Op("write_kv", check, _KERNELS, eager.run, check_values)
-_ROPE_AND_WRITE = Op("rope_and_write_kv", check, _KERNELS, eager.run, check_values)
+
+def _portable() -> ModuleType:
+    from tilewave.ops.cache import portable
+
+    return portable
+
+
+_KERNELS = {"triton": _portable}
+_WRITE = Op("write_kv", check, _KERNELS, eager.run, check_values, any_length=True)
+_ROPE_AND_WRITE = Op("rope_and_write_kv", check, _KERNELS, eager.run, check_values, any_length=True)
 
 
 def write_kv(
@@ -37,6 +48,7 @@ def write_kv(
         _COMPILED_WRITE(k, None, k_cache, None, slots, k_scale, 1.0, backend)
         _write_v_apart(v, v_cache, slots, v_scale, backend)
         return
+    k, v = apart_from(k, k_cache, v_cache), apart_from(v, k_cache, v_cache)
     _write(_WRITE, {"k": k, "slots": slots}, v, k_cache, v_cache, None, k_scale, v_scale, backend)
 
 
@@ -59,8 +71,31 @@ def rope_and_write_kv(
         place_table(spec, q)
         _write_v_apart(v, v_cache, slots, v_scale, backend)
         return _COMPILED_ROPE_AND_WRITE(q, k, None, positions, spec, k_cache, None, slots, k_scale, 1.0, backend)
+    q, k, v = (apart_from(source, k_cache, v_cache) for source in (q, k, v))
     tensors = {"q": q, "k": k, "slots": slots, "positions": positions, "table": table_for(spec, q)}
     return _write(_ROPE_AND_WRITE, tensors, v, k_cache, v_cache, spec, k_scale, v_scale, backend)["out"]
+
+
+def layer_rope_and_write_kv(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    positions: Tensor,
+    spec: Rope,
+    k_cache: Stored,
+    v_cache: Stored,
+    slots: Tensor,
+    *,
+    table: Tensor,
+    norms: tuple[Tensor, Tensor] | None,
+    epsilon: float,
+    backend: str | None,
+) -> Tensor:
+    """`rope_and_write_kv` for a model's layer: by its `table` of frequencies, after the `norms` of Q and K."""
+    tensors = {"q": q, "k": k, "slots": slots, "positions": positions, "table": table}
+    if norms:
+        tensors["q_norm"], tensors["k_norm"] = norms
+    return _write(_ROPE_AND_WRITE, tensors, v, k_cache, v_cache, spec, 1.0, 1.0, backend, epsilon)["out"]
 
 
 def _write_v_apart(
@@ -83,14 +118,16 @@ def _write(
     k_scale: float | Tensor,
     v_scale: float | Tensor,
     backend: str | None,
+    epsilon: float = 0.0,
 ) -> Tensors:
     tensors["k_cache"] = unwrapped(k_cache)
     if v is not None:
         tensors["v"] = v
     if v_cache is not None:
         tensors["v_cache"] = unwrapped(v_cache)
-    settings = (spec, tensor_or_number(tensors, "k_scale", k_scale), tensor_or_number(tensors, "v_scale", v_scale))
-    return op(tensors, settings, backend)
+    k_scale = tensor_or_number(tensors, "k_scale", k_scale)
+    v_scale = tensor_or_number(tensors, "v_scale", v_scale)
+    return op(tensors, (spec, k_scale, v_scale, epsilon), backend)
 
 
 _CACHES = ("k_cache", "v_cache")

@@ -2,21 +2,22 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import rms_norm
 
 from tilewave.formats.qtensor import Stored, planes_of, quantize
 from tilewave.ops.cache.problem import Store, Write
 from tilewave.ops.rope.eager import angles, rotate
-from tilewave.runtime.buffer import FP8, Blocks
-from tilewave.runtime.dispatch import Tensors
+from tilewave.runtime.tensor_spec import FP8, QTensorSpec, Tensors
 
 
 def run(problem: Write, tensors: Tensors) -> None:
     k, slots = tensors["k"], tensors["slots"]
     if problem.rotation:
         cos_sin = angles(problem.rotation, tensors)
-        rotate(tensors["q"], tensors["out"], problem.rotation, cos_sin)
-        k = torch.empty_like(k, dtype=k.dtype if isinstance(problem.k.cache, Blocks) else torch.float32)
-        rotate(tensors["k"], k, problem.rotation, cos_sin)
+        q, normed = (_normed(tensors[name], tensors.get(f"{name}_norm"), problem.epsilon) for name in ("q", "k"))
+        rotate(q, tensors["out"], problem.rotation, cos_sin)
+        k = torch.empty_like(k, dtype=k.dtype if isinstance(problem.k.cache, QTensorSpec) else torch.float32)
+        rotate(normed, k, problem.rotation, cos_sin)
     if not len(slots) or not problem.slot_count:
         return
 
@@ -37,11 +38,15 @@ def run(problem: Write, tensors: Tensors) -> None:
                 cache[place] = values if token is None else torch.where(kept.any(), values[token], cache[0, 0])
 
 
+def _normed(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
+    return x if weight is None else rms_norm(x.float(), weight.shape, weight.float(), epsilon)
+
+
 def _stored(store: Store, source: Tensor, tensors: Tensors) -> Stored:
     if store.scale_tensor:
-        source = source.float() / tensors[store.scale_tensor.name].float().reshape(())
+        source = source.float() / tensors[store.scale_tensor.name].float().reshape(-1, 1)
     elif store.scale != 1:
         source = source.float() / source.new_full((), store.scale, dtype=torch.float32)
-    if isinstance(store.cache, Blocks):
+    if isinstance(store.cache, QTensorSpec):
         return quantize(source, store.cache.format.name)
     return (source.clamp(-448, 448) if store.cache.dtype == FP8 else source).to(store.cache.dtype)

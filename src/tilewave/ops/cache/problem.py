@@ -7,28 +7,31 @@ from tilewave.errors import InvalidValueError
 from tilewave.ops.rope.problem import MAX_CHANNELS, Rotation, check_rotation
 from tilewave.ops.rope.spec import Rope
 from tilewave.runtime.arguments import number, within
-from tilewave.runtime.buffer import FLOATS, FP8, INDICES, Buffer
-from tilewave.runtime.dispatch import Buffers, Tensors
+from tilewave.runtime.dispatch import TensorSpecs
+from tilewave.runtime.tensor_spec import FLOATS, FP8, INDICES, Tensors, TensorSpec
 
 
 @dataclass(frozen=True)
 class Store:
     """K or V on its way to a cache, which holds the values divided by the scale."""
 
-    source: Buffer
-    cache: Buffer
+    source: TensorSpec
+    cache: TensorSpec
     scale: float
-    scale_tensor: Buffer | None
+    scale_tensor: TensorSpec | None  # [Hkv]
 
 
 @dataclass(frozen=True)
 class Write:
-    slots: Buffer
+    slots: TensorSpec
     k: Store
     v: Store | None
-    q: Buffer | None
+    q: TensorSpec | None
     rotation: Rotation | None
-    results: list[Buffer]  # the rotated q, if there is one
+    results: list[TensorSpec]  # the rotated q, if there is one
+    q_norm: TensorSpec | None = None  # the weights of an RMS norm of each head, before the rotation
+    k_norm: TensorSpec | None = None
+    epsilon: float = 0.0
 
     @property
     def page_size(self) -> int:
@@ -39,8 +42,8 @@ class Write:
         return self.k.cache.shape[0] * self.page_size
 
 
-def check(buffers: Buffers, settings: tuple[Rope | None, Any, Any]) -> Write:
-    spec, k_scale, v_scale = settings
+def check(buffers: TensorSpecs, settings: tuple[Rope | None, Any, Any, float]) -> Write:
+    spec, k_scale, v_scale, epsilon = settings
     tokens, heads, size = buffers["k"].expect(FLOATS, "tokens", "kv_heads", "head_size").shape
     k, v = _check_store(buffers, "k", k_scale, "pages", "page_size"), None
     if ("v" in buffers) != ("v_cache" in buffers):
@@ -52,17 +55,19 @@ def check(buffers: Buffers, settings: tuple[Rope | None, Any, Any]) -> Write:
     if spec is None:
         return Write(slots, k, v, None, None, [])
     q = buffers["q"].expect([k.source.dtype], tokens, "heads", size)
-    return Write(slots, k, v, q, check_rotation(buffers, q, spec), [Buffer.new("out", q.shape, q.dtype)])
+    results = [TensorSpec.new("out", q.shape, q.dtype)]
+    q_norm, k_norm = (buffers[name].expect(FLOATS, size) if name in buffers else None for name in ("q_norm", "k_norm"))
+    return Write(slots, k, v, q, check_rotation(buffers, q, spec), results, q_norm, k_norm, epsilon)
 
 
-def _check_store(buffers: Buffers, name: str, scale: Any, *pages: int | str) -> Store:
+def _check_store(buffers: TensorSpecs, name: str, scale: Any, *pages: int | str) -> Store:
     source, scale_tensor = buffers[name], buffers.get(f"{name}_scale")
     cache = buffers[f"{name}_cache"].expect_cache([*FLOATS, FP8], *pages, *source.shape[1:]).writable()
     if not 0 < source.shape[2] <= MAX_CHANNELS:
         raise InvalidValueError(f"{name} has head size {source.shape[2]}; it must be from 1 to {MAX_CHANNELS}")
     if number(f"{name}_scale", scale) == 0:
         raise InvalidValueError(f"{name}_scale is 0; {name} is divided by it, so it must not be")
-    return Store(source, cache, float(scale), scale_tensor and scale_tensor.one_element())
+    return Store(source, cache, float(scale), scale_tensor and scale_tensor.for_each_head(source.shape[1]))
 
 
 def check_values(problem: Write, tensors: Tensors) -> None:

@@ -1,84 +1,89 @@
 """The `triton` back end of `linear`."""
 
-from collections.abc import Iterator
-from itertools import accumulate
-
-import torch
 import triton.language as tl
 
-from tilewave.ops.linear.few_rows import COLUMNS, UNIT_WORDS, few_rows, round_activations
-from tilewave.ops.linear.problem import FEW_ROWS, Product
-from tilewave.ops.linear.tiles import Output, multiply, unpack
-from tilewave.runtime.blocks import stored
-from tilewave.runtime.buffer import Blocks, Buffer
-from tilewave.runtime.device import rows
-from tilewave.runtime.launch import Launch, Plan, ceil_div, options, power_of_two
+from tilewave.kernels.addressing import rows
+from tilewave.kernels.numbers import INTERPRETED
+from tilewave.ops.linear import epilogue, planning, tiles
+from tilewave.ops.linear.gemm import Work, gemm
+from tilewave.ops.linear.gemv import GROUP, Row, gemv
+from tilewave.ops.linear.problem import Product
+from tilewave.runtime.launch import Launch, Plan, options
+from tilewave.runtime.tensor_spec import FP8, QTensorSpec, TensorSpec
 from tilewave.target import Target
-
-_ROUNDED_UNITS = 32
-_TILE = (32, 32, 128)
-_UNPACKED = (4, 1024)
 
 
 def declines(problem: Product, target: Target) -> str:
-    for weight in problem.weights:
-        if not weight.format.fused:
-            return f"{weight.format.name} has no fused kernel"
-    return "" if problem.weights[0].shape[1] else "the weights have no inputs"
+    if problem.inputs % 32 and any(weight.dtype == FP8 for weight in problem.weights):
+        return "FP8 weights have a fused kernel only for a multiple of 32 inputs"
+    if any(isinstance(weight, QTensorSpec) and not weight.format.fused for weight in problem.weights):
+        return "a QTensor of a plain type has no fused kernel; use its values"
+    return "" if problem.inputs else "the weights have no inputs"
 
 
 def plan(problem: Product, target: Target) -> Plan:
-    count, units = problem.x.shape[0], problem.weights[0].shape[1] // 32
-    if part := problem.settings.unpack:
-        length, (height, width) = part.end - part.first, _UNPACKED
-        grid = (ceil_div(length, height) * ceil_div(32 * units, width),)
-        arguments = (stored(problem.weights[part.weight]), rows(problem.out), part.first, length, units, *_UNPACKED)
-        detail = "before PyTorch's matrix product"
-        return Plan([_launch("unpack", unpack, grid, arguments, target, 4, detail)])
-    if count <= FEW_ROWS and problem.x.dtype.itemsize == 2:
-        return _plan_few_rows(problem, target, units)
-    launches = []
-    for weight, output in _outputs(problem):
-        grid = (ceil_div(count, _TILE[0]) * ceil_div(weight.shape[0], _TILE[1]),)
-        is_half = problem.x.dtype.itemsize == 2
-        tile = _TILE if is_half else (*_TILE[:2], 32)
-        operands = (stored(weight), rows(problem.x), output, units, *tile)
-        launches.append(_launch("multiply", multiply, grid, operands, target, 4, " x ".join(map(str, tile)), is_half))
-    return Plan(launches)
+    is_half = problem.x.dtype.itemsize == 2
+    if _vendor_is_faster(problem, target):
+        return planning.by_vendor(problem, target)
+    if strip := one_row_strip(problem, target):
+        return Plan([_gemv(problem, target, strip)])
+    tile, splits = tiles.portable(problem, target)
+
+    def launch(x: TensorSpec, work: Work) -> Launch:
+        arguments = (epilogue.matrices(problem), rows(x), work, epilogue.output(problem), target.has_pdl)
+        settings = options(target, tile.warps, tile.stages, tile.resident)
+        grid, step = (tile.count(problem), splits), tile.work(problem.weights, target)
+        return Launch("gemm", gemm, grid, arguments, settings, str(tile), is_half, step)
+
+    return planning.fused(problem, target, tile, launch, splits)
 
 
-def _plan_few_rows(problem: Product, target: Target, units: int) -> Plan:
-    count, settings, norm = problem.x.shape[0], problem.settings, problem.norm
-    rounded = Buffer.new("rounded", (count, units, UNIT_WORDS.value), torch.int32)
-    source = (rows(problem.x), norm and rows(norm.unsqueeze(0)), float(settings.epsilon))
-    arguments = (*source, rounded, units, settings.gated, _ROUNDED_UNITS)
-    grid = (ceil_div(units, _ROUNDED_UNITS), count)
-    launches = [_launch("round_activations", round_activations, grid, arguments, target, 4, "to 8 bits")]
-    threads = min(max(power_of_two(units), target.wave_size), 128)
-    for weight, output in _outputs(problem):
-        operands = (stored(weight), rounded, output, units, threads, not target.is_amd)
-        programs, warps = (count * ceil_div(weight.shape[0], COLUMNS.value),), threads // target.wave_size
-        launches.append(_launch("few_rows", few_rows, programs, operands, target, warps, "integer dot products"))
-    return Plan(launches, [rounded])
+def _vendor_is_faster(problem: Product, target: Target) -> bool:
+    if all(weight.dtype == problem.x.dtype for weight in problem.weights):
+        return problem.rows > tiles.PLAIN_ROWS or problem.inputs % 32 > 0 or problem.x.dtype.itemsize == 4
+    unpacks = problem.x.dtype.itemsize == 2 and all(weight.dtype != FP8 for weight in problem.weights)
+    return unpacks and problem.rows >= tiles.UNPACK_ROWS.get(target.family, 2**31)
 
 
-def _outputs(problem: Product) -> Iterator[tuple[Blocks, Output]]:
-    out, bias = rows(problem.out, vector=1), problem.bias and rows(problem.bias.unsqueeze(0))
-    flags = tl.constexpr(bias is not None), tl.constexpr(problem.accumulates)
-    firsts = accumulate((weight.shape[0] for weight in problem.weights), initial=0)
-    for weight, first in zip(problem.weights, firsts, strict=False):
-        yield weight, Output(out, bias or out, problem.x.shape[0], first, weight.shape[0], *flags)
+def one_row_strip(problem: Product, target: Target) -> tiles.Strip | None:
+    """None unless the one-row kernel serves."""
+    vectors = (problem.x, problem.norm) if problem.norm else (problem.x,)
+    in_words = all(vector.aligned and vector.strides[-1] == 1 and vector.dtype.itemsize == 2 for vector in vectors)
+    if problem.rows != 1 or not in_words or not problem.quantized or (problem.gated and len(problem.weights) > 1):
+        return None
+    for weight in problem.weights:
+        assert isinstance(weight, QTensorSpec)
+        contiguous = all(plane.strides[0] == plane.shape[1] for plane in weight.planes.values())
+        if not contiguous or weight.shape[0] % GROUP.value:
+            return None
+    return tiles.strip(problem, target)
 
 
-def _launch(
-    name: str,
-    kernel: object,
-    grid: tuple[int, ...],
-    arguments: tuple[object, ...],
-    target: Target,
-    warps: int,
-    detail: str,
-    multiplies: bool = False,
-) -> Launch:
-    settings = options(target, warps, resident=2 if kernel is multiply else 16 // warps)
-    return Launch(name, kernel, grid, (*arguments, target.overlaps_launches), settings, detail, multiplies)
+def one_row(problem: Product, target: Target, strip: tiles.Strip) -> Row:
+    return Row(
+        x=problem.x,
+        norm=problem.norm or problem.x,
+        epsilon=problem.epsilon,
+        units=tl.constexpr(problem.inputs // 32),
+        normed=tl.constexpr(problem.norm is not None),
+        gated=tl.constexpr(problem.gated),
+        biased=tl.constexpr(problem.bias is not None),
+        residual=tl.constexpr(problem.residual is not None),
+        threads=tl.constexpr(strip.threads),
+        chunks=tl.constexpr(strip.chunks),
+        nvidia=tl.constexpr(not target.is_amd),
+    )
+
+
+def _gemv(problem: Product, target: Target, strip: tiles.Strip) -> Launch:
+    most = 2 if INTERPRETED else target.processors * strip.resident  # the interpreter runs one after another
+    sizes = [sum(plane.ptr_range() for plane in weight.planes.values()) for weight in problem.weights]  # type: ignore[attr-defined]
+    shares = (max(most * size // max(sum(sizes), 1), 1) for size in sizes)
+    programs = tuple(
+        min(share, weight.shape[0] // GROUP.value) for share, weight in zip(shares, problem.weights, strict=True)
+    )
+    row = one_row(problem, target, strip)
+    arguments = (epilogue.matrices(problem), programs, row, epilogue.output(problem), target.has_pdl)
+    settings = options(target, strip.threads // target.wave_size, resident=strip.resident)
+    detail = "x in 8 bits, integer dot products"
+    return Launch("gemv", gemv, (sum(programs),), arguments, settings, detail, step=strip.work(problem, GROUP.value))

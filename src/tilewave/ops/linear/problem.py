@@ -1,73 +1,101 @@
-"""A product of activations with quantized weights, checked."""
+"""A product of activations with weights, checked."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Literal, NamedTuple
 
-from tilewave.errors import InvalidTypeError, InvalidValueError
-from tilewave.runtime.buffer import FLOATS, Blocks, Buffer
-from tilewave.runtime.dispatch import Buffers
+from tilewave.errors import InvalidValueError
+from tilewave.runtime.dispatch import TensorSpecs
+from tilewave.runtime.tensor_spec import FLOATS, FP8, QTensorSpec, TensorSpec
 
-FEW_ROWS = 4  # up to here, a product is bound by reading the weights, and uses 8-bit activations
-MANY_ROWS = 64  # past here, unpacking the weights once costs less than decoding them for each tile of rows
 MAX_SIZE = 2**30
 
-
-class Part(NamedTuple):
-    """Rows of one of the weights."""
-
-    weight: int
-    first: int
-    end: int
+# How a gate's half of the sums acts on the other half. GELU is the tanh form, and "clamped" is gpt-oss's SwiGLU.
+Gate = Literal["silu", "gelu", "clamped"]
+CLAMP, CLAMPED_SLOPE = 7.0, 1.702
 
 
 class Settings(NamedTuple):
     weights: int
     epsilon: float
-    gated: bool
-    unpack: Part | None = None  # give these rows as values, in place of the product
+    gate: Gate | None
 
 
 @dataclass(frozen=True)
 class Product:
-    """out = x' @ weights.T + bias, added to `out` if that is given. The weights' rows follow one another.
+    """sums = x @ weights.T + bias, where the weights' rows follow one another, and x may get an RMS norm first.
 
-    x' is x, or x with RMS normalisation by `norm`, or if `gated` the SiLU of x's first half times its second half.
+    out is the sums, or with a `gate` their first half's activation times their second half; plus the residual.
     """
 
-    x: Buffer
-    weights: list[Blocks]
-    bias: Buffer | None
-    norm: Buffer | None
-    out: Buffer
-    accumulates: bool
-    settings: Settings
+    x: TensorSpec
+    weights: list[TensorSpec]
+    bias: TensorSpec | None
+    norm: TensorSpec | None
+    epsilon: float
+    gate: Gate | None
+    residual: TensorSpec | None
+    out: TensorSpec
 
     @property
-    def results(self) -> list[Buffer]:
+    def results(self) -> list[TensorSpec]:
         return [self.out]
+
+    @property
+    def gated(self) -> bool:
+        return self.gate is not None
+
+    @property
+    def rows(self) -> int:
+        return self.x.shape[0]
+
+    @property
+    def inputs(self) -> int:
+        return self.x.shape[1]
+
+    @property
+    def columns(self) -> int:
+        """Of the sums."""
+        return sum(weight.shape[0] for weight in self.weights)
+
+    @property
+    def first_columns(self) -> list[int]:
+        """Each weight's."""
+        return list(accumulate((weight.shape[0] for weight in self.weights[:-1]), initial=0))
+
+    @property
+    def quantized(self) -> bool:
+        """Whether all the weights are in blocks."""
+        return all(isinstance(weight, QTensorSpec) for weight in self.weights)
 
 
 def weight_name(index: int) -> str:
     return f"weight{index or ''}"
 
 
-def check(buffers: Buffers, settings: Settings) -> Product:
-    x, weights = buffers["x"].expect(FLOATS), []
-    for weight in (buffers[weight_name(index)] for index in range(settings.weights)):
-        if not isinstance(weight, Blocks):
-            raise InvalidTypeError("weight is a Tensor; it must be a QTensor (for a tensor, use PyTorch's linear)")
-        if weight.ndim != 2 or weight.shape[1] * (1 + settings.gated) != x.shape[1]:
+def check(buffers: TensorSpecs, settings: Settings) -> Product:
+    x = buffers["x"].expect(FLOATS)
+    rows, inputs = x.shape
+    weights = [buffers[weight_name(index)] for index in range(settings.weights)]
+    for weight in weights:
+        if not isinstance(weight, QTensorSpec):
+            weight.expect([x.dtype, FP8])
+        if weight.ndim != 2 or weight.shape[1] != inputs:
             raise InvalidValueError(
-                f"weight has shape {list(weight.shape)}; it must be [outputs, {x.shape[1]}], to match x's last axis"
+                f"weight has shape {list(weight.shape)}; it must be [outputs, {inputs}], to match x's last axis"
             )
-        weights.append(weight)
-    columns, size = sum(weight.shape[0] for weight in weights), weights[0].shape[1]
-    if max(x.shape[0], columns, size) > MAX_SIZE:
-        raise InvalidValueError(f"x has {x.shape[0]} rows and weight is [{columns}, {size}]; each may be {MAX_SIZE}")
-    bias, norm = buffers.get("bias"), buffers.get("norm")
-    out = buffers.get("out") or Buffer.new("out", (x.shape[0], columns), x.dtype)
-    out.expect([x.dtype], x.shape[0], columns).writable()
-    if part := settings.unpack:
-        out = Buffer.new("unpacked", (part.end - part.first, size), x.dtype)
-    bias, norm = bias and bias.expect(FLOATS, columns), norm and norm.expect(FLOATS, size)
-    return Product(x, weights, bias, norm, out, "out" in buffers, settings)
+    columns = sum(weight.shape[0] for weight in weights)
+    if max(rows, columns, inputs) > MAX_SIZE:
+        raise InvalidValueError(f"x has {rows} rows and weight is [{columns}, {inputs}]; each may be {MAX_SIZE}")
+    out = TensorSpec.new("out", (rows, columns // 2 if settings.gate else columns), x.dtype)
+    bias, norm, residual = buffers.get("bias"), buffers.get("norm"), buffers.get("residual")
+    return Product(
+        x=x,
+        weights=weights,
+        bias=bias and bias.expect(FLOATS, columns),
+        norm=norm and norm.expect([x.dtype], inputs),
+        epsilon=float(settings.epsilon),
+        gate=settings.gate,
+        residual=residual and residual.expect([x.dtype], *out.shape),
+        out=out,
+    )

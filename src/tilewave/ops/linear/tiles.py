@@ -1,86 +1,180 @@
-"""The kernels for more rows: a product on matrix instructions, and unpacking for the vendor's own product."""
+"""Tile sizes of the products, for each family of chips.
 
+Hopper's were timed on an H100. The others fit in shared memory with no spills, by `tilewave audit`; nothing timed them.
+"""
+
+from dataclasses import dataclass, replace
+from math import ceil, sqrt
 from typing import NamedTuple
 
-import triton
-import triton.language as tl
+import torch
 
-from tilewave.runtime.blocks import Planes, load_blocks
-from tilewave.runtime.device import (
-    Rows,
-    decode,
-    elements,
-    encode,
-    follow_previous_kernel,
-    load_rows,
-    operand,
-    row_start,
-    store_rows,
-)
+from tilewave.ops.linear.problem import Product
+from tilewave.runtime.launch import Step, ceil_div, power_of_two
+from tilewave.runtime.tensor_spec import FP8, QTensorSpec, TensorSpec, format_name, type_name
+from tilewave.runtime.tuning import tuned
+from tilewave.target import Family, Target
+
+MAX_SPLITS = 8
 
 
-class Output(NamedTuple):
-    """One weight's columns of the result."""
+@dataclass(frozen=True)
+class Tile:
+    columns: int  # rows of the weights
+    rows: int  # of x
+    step: int  # inputs
+    warps: int
+    stages: int = 1
+    resident: int = 1  # programs that a processor runs at once
 
-    out: Rows
-    bias: Rows  # one row; it repeats `out` if there is none
-    rows: tl.tensor
-    first: tl.tensor
-    columns: tl.tensor
-    biased: tl.constexpr
-    accumulates: tl.constexpr
+    def __str__(self) -> str:
+        return f"{self.columns} columns x {self.rows} rows x {self.step}, {self.warps} warps, {self.stages} stages"
 
+    def work(self, weights: list[TensorSpec], target: Target) -> Step:
+        """With few rows, reading the weights takes longer than multiplying them."""
+        operations = 2 * self.columns * self.rows * self.step
+        size = self.columns * self.step * min(weight.value_bytes for weight in weights)
+        return Step(operations, size if size / target.rates.bytes > 2 * operations / target.rates.matrix else 0)
 
-@triton.jit
-def store_output(output: Output, rows: tl.tensor, columns: tl.tensor, sums: tl.tensor) -> None:
-    inside = (rows < output.rows)[:, None] & (columns < output.columns)[None, :]
-    pointers = elements(output.out, row_start(output.out, (rows,)), output.first + columns)
-    if output.biased:
-        biases = elements(output.bias, row_start(output.bias, (rows * 0,)), output.first + columns)
-        sums += decode(tl.load(biases, inside, 0.0), tl.float32)
-    if output.accumulates:
-        sums += decode(tl.load(pointers, inside, 0.0), tl.float32)
-    tl.store(pointers, encode(sums, output.out.base.dtype.element_ty), inside)
+    def count(self, problem: Product) -> int:
+        columns = sum(ceil_div(weight.shape[0], self.columns) for weight in problem.weights)
+        return columns * ceil_div(problem.rows, self.rows)
 
-
-@triton.jit
-def multiply(
-    weight: Planes,
-    x: Rows,
-    output: Output,
-    units: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STEP: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    """A program makes one tile. Neighbours take the other rows, and find the weights in the cache."""
-    follow_previous_kernel(OVERLAP)
-    dtype: tl.constexpr = x.base.dtype.element_ty
-    tiles = tl.cdiv(output.rows, ROWS)
-    rows = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
-    columns = tl.program_id(0) // tiles * COLUMNS + tl.arange(0, COLUMNS)
-    starts, sums = row_start(x, (rows,)), tl.zeros([ROWS, COLUMNS], tl.float32)
-    for first in range(0, units * 32, STEP):
-        part = load_rows(x, starts, rows < output.rows, first + tl.arange(0, STEP), units * 32)
-        weights = load_blocks(weight, (columns,), columns < output.columns, first, STEP, units * 32, False)
-        sums = tl.dot(operand(part, dtype), tl.trans(operand(weights, dtype)), sums, input_precision="ieee")
-    store_output(output, rows, columns, sums)
+    def steps(self, problem: Product) -> int:
+        return ceil_div(problem.inputs, self.step)
 
 
-@triton.jit
-def unpack(
-    weight: Planes,
-    out: Rows,
-    first_row: tl.tensor,
-    count: tl.tensor,
-    units: tl.tensor,
-    ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    follow_previous_kernel(OVERLAP)
-    across = tl.cdiv(units * 32, WIDTH)
-    rows, first = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS), tl.program_id(0) % across * WIDTH
-    decoded = load_blocks(weight, (first_row + rows,), rows < count, first, WIDTH, units * 32, True)
-    store_rows(out, row_start(out, (rows,)), rows < count, first + tl.arange(0, WIDTH), units * 32, decoded)
+class Choice(NamedTuple):
+    tile: Tile
+    splits: int  # of the inputs, among programs
+
+
+@dataclass(frozen=True)
+class Strip:
+    """How the one-row kernel covers the inputs: each thread takes `chunks` units of 32."""
+
+    threads: int
+    chunks: int
+    resident: int
+
+    def work(self, problem: Product, lines: int) -> Step:
+        return Step(bytes=lines * problem.inputs * min(weight.value_bytes for weight in problem.weights))
+
+
+# Each table lists its tiles by their rows. A product takes the first that has enough, or else the last.
+_WGMMA = (Tile(64, 16, 256, 4, 4, resident=3), Tile(64, 32, 256, 4, 4, resident=2), Tile(64, 64, 256, 4, 2, resident=2))
+_WGMMA_CROWDED = Tile(64, 16, 256, 4, 3, resident=4)  # where a fourth program spares a second wave
+# Past those, the arithmetic bounds a product. These have the microseconds of a step.
+_WGMMA_LARGE = {Tile(128, 128, 128, 8, 5): 0.8, Tile(128, 256, 128, 8, 3): 1.4}
+_GROUPED_WGMMA = (*_WGMMA, Tile(128, 128, 128, 8, 5))
+_NVIDIA = (Tile(64, 16, 128, 4, 3, resident=2), Tile(64, 64, 128, 4, 2, resident=2), Tile(128, 128, 64, 8, 3))
+_RDNA = (Tile(64, 16, 64, 4, 2, resident=4), Tile(64, 64, 64, 4, 2, resident=2), Tile(128, 128, 32, 8, 2))
+# Strix Halo has little bandwidth, so its small tiles are wider, and read x half as often.
+_STRIX = (Tile(128, 16, 64, 4, 2, resident=4), Tile(128, 32, 64, 4, 2, resident=2), Tile(128, 64, 64, 8, 2), _RDNA[2])
+_CDNA = (Tile(64, 16, 128, 4, resident=2), Tile(64, 64, 128, 4, resident=2), Tile(128, 128, 64, 8))
+_PORTABLE: dict[Family, tuple[Tile, ...]] = {
+    "hopper": _NVIDIA,
+    "blackwell": _NVIDIA,
+    "ampere": _NVIDIA,
+    "geforce": _NVIDIA,
+    "rdna3": _RDNA,
+    "rdna3.5": _STRIX,
+    "rdna4": _RDNA,
+    "cdna4": tuple(replace(tile, stages=2) for tile in _CDNA),
+    "cdna": _CDNA,
+    "cdna1": _CDNA,
+}
+_FLOAT32 = Tile(32, 32, 32, 4, resident=2)
+
+# From this many rows, the portable back end unpacks the weights for the vendor's product. That moves about eight times
+# their bytes, which chips with little bandwidth cannot afford.
+UNPACK_ROWS = dict.fromkeys(["hopper", "blackwell", "ampere", "cdna1", "cdna", "cdna4"], 129)
+PLAIN_ROWS = 16  # past these, weights that are all plain go to the vendor's product
+
+
+def portable(problem: Product, target: Target) -> Choice:
+    tile = _FLOAT32 if problem.x.dtype.itemsize == 4 else _by_rows(_PORTABLE[target.family], problem.rows)
+    tile = _for_weights("linear", tile, problem.weights, problem.x.dtype, target)
+    return _filling(problem, tile, target.processors * tile.resident)
+
+
+def grouped(weight: TensorSpec, dtype: torch.dtype, average: float, rows: int, target: Target) -> Tile:
+    """For experts that get that many rows on average. It has `rows`, unless that is 0."""
+    table = (_FLOAT32,) if dtype.itemsize == 4 else _PORTABLE[target.family]
+    return _for_weights("experts", _for_experts(table, average, rows), [weight], dtype, target)
+
+
+def grouped_wgmma(average: float, rows: int) -> Tile:
+    return _for_experts(_GROUPED_WGMMA, average, rows)
+
+
+def _for_experts(table: tuple[Tile, ...], average: float, rows: int) -> Tile:
+    """Unpacking the weights costs more than multiplying, so most experts should fit in one tile."""
+    tile = _by_rows(table, rows or ceil(average + sqrt(average)))
+    return replace(tile, rows=rows or tile.rows)
+
+
+def _for_weights(op: str, tile: Tile, weights: list[TensorSpec], dtype: torch.dtype, target: Target) -> Tile:
+    looks_up = any(isinstance(weight, QTensorSpec) and weight.format.lattice for weight in weights)
+    if looks_up and not target.is_amd:
+        tile = replace(tile, step=min(tile.step, 64))  # the lookups of a longer step would spill
+    if target.is_amd and (looks_up or any(weight.dtype == FP8 for weight in weights)):
+        tile = replace(tile, stages=1)  # a pipelined loop would decode them again in every wave
+    formats = "+".join(dict.fromkeys(map(format_name, weights)))
+    return replace(tuned(target, f"{op} {formats} {type_name(dtype)} {tile.rows} rows", tile), rows=tile.rows)
+
+
+def wgmma(problem: Product, target: Target) -> Choice:
+    if problem.rows <= _WGMMA[-1].rows:
+        tile = _by_rows(_WGMMA, problem.rows)
+        if tile is _WGMMA[0] and len(problem.weights) == 1 and 3 < tile.count(problem) / target.processors <= 4:
+            tile = _WGMMA_CROWDED
+        return _filling(problem, tile, target.processors * (tile.resident if problem.inputs > 8192 else 2))
+
+    def microseconds(choice: Choice) -> float:
+        tile, splits = choice
+        waves = ceil_div(tile.count(problem) * splits, target.processors)
+        finishing = 2 + splits * problem.rows * problem.columns / 3e5 if splits > 1 else 0
+        return waves * (3 + _WGMMA_LARGE[tile] * ceil_div(tile.steps(problem), splits)) + finishing
+
+    return min(
+        (_split(problem, tile, count) for tile in _WGMMA_LARGE for count in range(1, MAX_SPLITS + 1)), key=microseconds
+    )
+
+
+def skinny(problem: Product, target: Target) -> Tile | None:
+    """None past eight rows. The fewer the tiles, the more warps share each one, so that a processor has 16."""
+    if problem.rows > 8:
+        return None
+    if problem.columns <= 32 * target.processors and problem.inputs >= 2048:
+        return Tile(32, 8, 2048, 16)
+    if problem.columns <= 64 * target.processors:
+        return Tile(32, 8, 1024, 8, resident=2)
+    return (
+        Tile(32, 8, 256, 2, resident=8)
+        if problem.columns > 128 * target.processors
+        else Tile(32, 8, 512, 4, resident=4)
+    )
+
+
+def strip(problem: Product, target: Target) -> Strip | None:
+    """None if the inputs are too many to stay in registers."""
+    units = problem.inputs // 32
+    threads = min(max(power_of_two(units), target.wave_size), 512)
+    chunks = ceil_div(units, threads)
+    return Strip(threads, chunks, 512 // threads) if chunks <= 2 else None
+
+
+def _by_rows(table: tuple[Tile, ...], rows: int) -> Tile:
+    return next((tile for tile in table if tile.rows >= rows), table[-1])
+
+
+def _filling(problem: Product, tile: Tile, programs: int) -> Choice:
+    """Where outputs are few, the inputs are split until there are about that many programs."""
+    return _split(problem, tile, min(programs // max(tile.count(problem), 1), MAX_SPLITS))
+
+
+def _split(problem: Product, tile: Tile, most: int) -> Choice:
+    """No split is left without a step."""
+    steps = tile.steps(problem)
+    return Choice(tile, ceil_div(steps, ceil_div(steps, max(most, 1))))

@@ -1,6 +1,7 @@
 """`merge_attention`: joins the results of attention over disjoint sets of keys."""
 
 from collections.abc import Sequence
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -8,8 +9,9 @@ from torch.compiler import is_dynamo_compiling
 
 from tilewave.errors import InvalidTypeError
 from tilewave.ops.merge.problem import Merge, check
-from tilewave.runtime.dispatch import Op, Tensors
+from tilewave.runtime.dispatch import Op
 from tilewave.runtime.library import Compiled
+from tilewave.runtime.tensor_spec import Tensors
 
 
 def _eager(problem: Merge, tensors: Tensors) -> None:
@@ -24,7 +26,13 @@ def _eager(problem: Merge, tensors: Tensors) -> None:
     tensors["lse"].copy_(lse)
 
 
-_MERGE = Op("merge_attention", check, {"triton": "tilewave.ops.merge.portable"}, _eager)
+def _portable() -> ModuleType:
+    from tilewave.ops.merge import portable
+
+    return portable
+
+
+_MERGE = Op("merge_attention", check, {"triton": _portable}, _eager, any_length=True)
 
 
 def merge_attention(

@@ -10,7 +10,7 @@ from tilewave.ops.attention import reference
 from tilewave.ops.attention.cases import LIMITS
 from tilewave.ops.case import Random, Trial, nmse
 from tilewave.ops.merge import merge_attention
-from tilewave.runtime.buffer import type_name
+from tilewave.runtime.tensor_spec import type_name
 
 
 @dataclass(frozen=True)

@@ -3,20 +3,11 @@
 import triton
 import triton.language as tl
 
+from tilewave.kernels.addressing import Rows, entries, load_rows, row_start, rows, store_rows, unravel
+from tilewave.kernels.numbers import NEG_INF, decode
+from tilewave.kernels.overlap import pdl_wait
 from tilewave.ops.attention.softmax import finite
 from tilewave.ops.merge.problem import Merge
-from tilewave.runtime.device import (
-    NEG_INF,
-    Rows,
-    decode,
-    entries,
-    follow_previous_kernel,
-    load_rows,
-    row_start,
-    rows,
-    store_rows,
-    unravel,
-)
 from tilewave.runtime.launch import Launch, Plan, ceil_div, options, power_of_two
 from tilewave.target import Target
 
@@ -27,7 +18,7 @@ def plan(problem: Merge, target: Target) -> Plan:
     block = min(1024 // channels, 64)
     grid = (ceil_div(lse.numel, block), max(1, ceil_div(out.shape[-1], channels)))
     parts = tuple(map(rows, problem.outs)), tuple(map(entries, problem.lses)), entries(problem.sinks)
-    arguments = (*parts, rows(out), lse, lse.shape, lse.numel, out.shape[-1], block, channels, target.overlaps_launches)
+    arguments = (*parts, rows(out), lse, lse.shape, lse.numel, out.shape[-1], block, channels, target.has_pdl)
     return Plan([Launch("merge", merge, grid, arguments, options(target, 4), f"{block} rows x {channels} channels")])
 
 
@@ -43,9 +34,9 @@ def merge(
     SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    follow_previous_kernel(OVERLAP)
+    pdl_wait(USE_PDL)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
     valid, place = row < count, unravel(row, shape)

@@ -5,21 +5,21 @@ from dataclasses import dataclass
 import torch
 
 from tilewave.errors import InvalidValueError
-from tilewave.runtime.buffer import FLOATS, Buffer
-from tilewave.runtime.dispatch import Buffers
+from tilewave.runtime.dispatch import TensorSpecs
+from tilewave.runtime.tensor_spec import FLOATS, TensorSpec
 
 MAX_PARTS = 128  # each part is a few kernel arguments, and those are limited
 
 
 @dataclass(frozen=True)
 class Merge:
-    outs: list[Buffer]
-    lses: list[Buffer]
-    sinks: Buffer | None
-    results: tuple[Buffer, Buffer]
+    outs: list[TensorSpec]
+    lses: list[TensorSpec]
+    sinks: TensorSpec | None
+    results: tuple[TensorSpec, TensorSpec]
 
 
-def check(buffers: Buffers, counts: tuple[int, int]) -> Merge:
+def check(buffers: TensorSpecs, counts: tuple[int, int]) -> Merge:
     parts, lse_count = counts
     if parts != lse_count or parts > MAX_PARTS:
         raise InvalidValueError(
@@ -33,5 +33,8 @@ def check(buffers: Buffers, counts: tuple[int, int]) -> Merge:
         outs=[buffers[f"outs[{index}]"].expect([first.dtype], *first.shape) for index in range(parts)],
         lses=[buffers[f"lses[{index}]"].expect([torch.float32], *first.shape[:-1]) for index in range(parts)],
         sinks=sinks and sinks.expect(FLOATS, first.shape[-2]),
-        results=(Buffer.new("out", first.shape, first.dtype), Buffer.new("lse", first.shape[:-1], torch.float32)),
+        results=(
+            TensorSpec.new("out", first.shape, first.dtype),
+            TensorSpec.new("lse", first.shape[:-1], torch.float32),
+        ),
     )

@@ -2,8 +2,12 @@
 
 Inputs are [B, T, H, D], and `decay` is a multiplier. The state is float32 [B, H, D, D], and zero if absent. Each call
 returns (out, the new state), and changes the caller's state only if it is also `state_out`.
+
+With `cu_seqlens` [N + 1], B is 1, and N sequences are packed along T. With `state_slots` [N], sequence n uses
+`state[state_slots[n]]`, in place, and -1 skips it.
 """
 
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -11,11 +15,20 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tilewave.ops.recurrent import eager
-from tilewave.ops.recurrent.problem import RULES, check
-from tilewave.runtime.dispatch import Op, Tensors
+from tilewave.ops.recurrent.problem import DELTA, RULES, Settings, check, check_values
+from tilewave.runtime.aliasing import apart_from
+from tilewave.runtime.dispatch import Op
 from tilewave.runtime.library import Compiled
+from tilewave.runtime.tensor_spec import Tensors
 
-_OPS = {rule: Op(rule, check, {"triton": "tilewave.ops.recurrent.portable"}, eager.run) for rule in RULES}
+
+def _portable() -> ModuleType:
+    from tilewave.ops.recurrent import portable
+
+    return portable
+
+
+_OPS = {rule: Op(rule, check, {"triton": _portable}, eager.run, check_values) for rule in RULES}
 
 
 def gated_linear_attention(
@@ -26,11 +39,14 @@ def gated_linear_attention(
     state: Tensor | None = None,
     *,
     scale: float | None = None,
+    cu_seqlens: Tensor | None = None,
+    state_slots: Tensor | None = None,
     state_out: Tensor | None = None,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """With S as [key, value], each token does S = decay * S + outer(k, v), and then out = scale * q @ S."""
-    return _recur("gated_linear_attention", {"q": q, "k": k, "v": v, "decay": decay}, state, state_out, scale, backend)
+    inputs = {"q": q, "k": k, "v": v, "decay": decay}
+    return _recur("gated_linear_attention", inputs, state, cu_seqlens, state_slots, state_out, scale, backend)
 
 
 def rwkv6(
@@ -41,11 +57,14 @@ def rwkv6(
     u: Tensor,
     state: Tensor | None = None,
     *,
+    cu_seqlens: Tensor | None = None,
+    state_slots: Tensor | None = None,
     state_out: Tensor | None = None,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """With S as [key, value] and u [H, D]: out = r @ (S + outer(u * k, v)), and then S = decay * S + outer(k, v)."""
-    return _recur("rwkv6", {"r": r, "k": k, "v": v, "decay": decay, "u": u}, state, state_out, 1.0, backend)
+    inputs = {"r": r, "k": k, "v": v, "decay": decay, "u": u}
+    return _recur("rwkv6", inputs, state, cu_seqlens, state_slots, state_out, 1.0, backend)
 
 
 def rwkv7(
@@ -57,35 +76,91 @@ def rwkv7(
     b: Tensor,
     state: Tensor | None = None,
     *,
+    cu_seqlens: Tensor | None = None,
+    state_slots: Tensor | None = None,
     state_out: Tensor | None = None,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """With S as [value, key], each token does S = S * decay + outer(S @ a, b) + outer(v, k), and then out = S @ r."""
-    return _recur("rwkv7", {"r": r, "k": k, "v": v, "decay": decay, "a": a, "b": b}, state, state_out, 1.0, backend)
+    inputs = {"r": r, "k": k, "v": v, "decay": decay, "a": a, "b": b}
+    return _recur("rwkv7", inputs, state, cu_seqlens, state_slots, state_out, 1.0, backend)
+
+
+def gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    state: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    cu_seqlens: Tensor | None = None,
+    state_slots: Tensor | None = None,
+    state_out: Tensor | None = None,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Each token does S *= exp(log_decay), then S += outer(k, beta * (v - k @ S)), and then out = scale * q @ S.
+
+    q and k are [B, T, Hk, Dk], and normalised. v is [B, T, Hv, Dv], the gates [B, T, Hv], and S [B, Hv, Dk, Dv].
+    """
+    inputs = {"q": q, "k": k, "v": v, "log_decay": log_decay, "beta": beta}
+    return _recur(DELTA, inputs, state, cu_seqlens, state_slots, state_out, scale, backend)
+
+
+def layer_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    raw_decay: Tensor,
+    raw_beta: Tensor,
+    state: Tensor,
+    *,
+    decay_rate: Tensor,
+    decay_bias: Tensor,
+    cycles_heads: bool,
+    cu_seqlens: Tensor | None,
+    state_slots: Tensor,
+    backend: str | None,
+) -> Tensor:
+    """`gated_delta_rule` for a model's layer, with the options that `problem.Recurrence` describes."""
+    tensors = {"q": q, "k": k, "v": v, "log_decay": raw_decay, "beta": raw_beta, "state": state, "state_out": state}
+    tensors |= {"decay_rate": decay_rate, "decay_bias": decay_bias, "state_slots": state_slots}
+    if cu_seqlens is not None:
+        tensors["cu_seqlens"] = cu_seqlens
+    return _OPS[DELTA](tensors, Settings(DELTA, None, cycles_heads), backend)["out"]
 
 
 def _recur(
     rule: str,
     tensors: Tensors,
     state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    state_slots: Tensor | None,
     state_out: Tensor | None,
     scale: float | None,
     backend: str | None,
 ) -> tuple[Tensor, Tensor]:
+    if state_slots is not None and state_out is None:
+        state_out = state
+    optional = {"state": state, "cu_seqlens": cu_seqlens, "state_slots": state_slots, "state_out": state_out}
     if is_dynamo_compiling():
-        return _COMPILED[rule](**tensors, state=state, state_out=state_out, scale=scale, backend=backend)
-    if state is not None:
-        tensors["state"] = state
+        return _COMPILED[rule](**tensors, **optional, scale=scale, backend=backend)
+    tensors |= {name: tensor for name, tensor in optional.items() if tensor is not None}
     if state_out is not None:
-        tensors["state_out"] = state_out
-    results = _OPS[rule](tensors, (rule, scale), backend)
+        for name in tensors.keys() - {"state_out"}:
+            tensors[name] = apart_from(tensors[name], state_out, in_place=name == "state")
+    results = _OPS[rule](tensors, Settings(rule, scale), backend)
     return results["out"], results["state_out"]
 
 
-def _allocate(**arguments: Any) -> tuple[Tensor, Tensor]:
-    first = next(iter(arguments.values()))
-    batch, _, heads, size = first.shape
-    return first.new_empty(first.shape), first.new_empty(batch, heads, size, size, dtype=torch.float32)
+def _allocate(k: Tensor, v: Tensor, cu_seqlens: Tensor | None, **others: Any) -> tuple[Tensor, Tensor]:
+    first = others["q" if "q" in others else "r"]
+    count = k.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    return first.new_empty(v.shape), first.new_empty(count, v.shape[2], k.shape[3], v.shape[3], dtype=torch.float32)
 
 
-_COMPILED = {f.__name__: Compiled(f, ("out", "state_out"), _allocate) for f in (gated_linear_attention, rwkv6, rwkv7)}
+_COMPILED = {
+    function.__name__: Compiled(function, ("out", "state_out"), _allocate)
+    for function in (gated_linear_attention, rwkv6, rwkv7, gated_delta_rule)
+}

@@ -2,18 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from math import prod
 from typing import Any, Literal
 
 import torch
-from torch.nn.functional import normalize
+from torch import Tensor
+from torch.nn.functional import logsigmoid, normalize
 
 from tilewave.ops import recurrent
 from tilewave.ops.attention.cases import LIMITS
 from tilewave.ops.case import Random, Trial, nmse
 from tilewave.ops.recurrent import reference
-from tilewave.ops.recurrent.problem import RULES
-from tilewave.runtime.buffer import type_name
+from tilewave.ops.recurrent.problem import DELTA, RULES
+from tilewave.runtime.tensor_spec import type_name
 
 
 @dataclass(frozen=True)
@@ -23,49 +25,98 @@ class RecurrenceCase:
     dtype: torch.dtype = torch.float32
     state: Literal["given", "absent", "in place"] = "given"
     strided: bool = False  # no tensor's last axis is contiguous, and the decay is float32
+    lengths: tuple[int, ...] = ()  # of packed sequences, in place of the shape's batch and tokens
+    slots: tuple[int, ...] = ()
+    values: tuple[int, int] | None = None  # the delta rule's value heads and their size, if they differ
 
     @property
     def name(self) -> str:
-        return f"{type_name(self.dtype)},{'x'.join(map(str, self.shape))},state {self.state}{',strided' * self.strided}"
+        options = {"lengths": self.lengths, "slots": self.slots, "values": self.values}
+        words = [
+            type_name(self.dtype),
+            "x".join(map(str, self.shape)),
+            f"state {self.state}",
+            *["strided"] * self.strided,
+        ]
+        return ",".join(words + [f"{name}={value}" for name, value in options.items() if value])
 
     @property
     def operations(self) -> int:
-        return prod(self.shape) * self.shape[3] * (9 if self.op == "rwkv7" else 5)
+        return prod(self._value_shape) * self.shape[3] * {"rwkv7": 9, DELTA: 7}.get(self.op, 5)
 
     @property
     def bytes_moved(self) -> int:
-        batch, _, heads, size = self.shape
-        return 8 * batch * heads * size**2 + (len(RULES[self.op]) + 1) * prod(self.shape) * self.dtype.itemsize
+        batch, _, heads, size = self._value_shape
+        like_keys = 2 if self.op == DELTA else len(RULES[self.op]) - 1
+        elements = like_keys * prod(self.shape) + 2 * prod(self._value_shape)
+        return 8 * batch * heads * size * self.shape[3] + elements * self.dtype.itemsize
+
+    @property
+    def _value_shape(self) -> tuple[int, ...]:
+        tokens = (1, sum(self.lengths)) if self.lengths else self.shape[:2]
+        return *tokens, *(self.values or self.shape[2:])
 
     def build(self, device: torch.device) -> Trial:
-        random, (batch, _, heads, size) = Random(device), self.shape
-        inputs = {name: random.normal(*self.shape, dtype=self.dtype) for name in RULES[self.op]}
-        inputs["decay"] = (inputs["decay"] + 2).sigmoid().to(torch.float32 if self.strided else self.dtype)
-        if self.op == "rwkv6":
-            inputs["u"] = random.normal(heads, size, dtype=self.dtype)
-        if self.op == "rwkv7":  # as the model makes them, which keeps the state from growing
-            inputs["a"] = -normalize(inputs["a"], dim=-1)
-            inputs["b"] = -inputs["a"] * inputs["b"].sigmoid()
-        start = random.normal(batch, heads, size, size) * (self.state != "absent")
+        random, (batch, _, heads, size) = Random(device), self._value_shape
+        inputs = self._inputs(random)
+        count = max(self.slots) + 2 if self.slots else len(self.lengths) or batch
+        start = random.normal(count, heads, self.shape[3], size) * (self.state != "absent")
         kwargs = inputs | ({} if self.state == "absent" else {"state": start.clone()})
         if self.strided:
             kwargs = {name: tensor.mT.contiguous().mT for name, tensor in kwargs.items()}
         if self.state == "in place":
             kwargs["state_out"] = kwargs["state"]
+        if self.lengths:
+            kwargs["cu_seqlens"] = random.indices([0, *accumulate(self.lengths)])
+        if self.slots:
+            kwargs["state_slots"] = random.indices(self.slots, torch.int64)
+        # The chunked form multiplies in 16 bits. Otherwise the state is as exact as float32.
+        rounds = self.op == DELTA and self._value_shape[1] >= 16
+        state_limit = LIMITS[self.dtype if rounds else torch.float32]
 
         def error(result: Any) -> float:
-            """The NMSE of the output. The state is float32, and counts in proportion to that type's limit."""
+            """The NMSE of the output. The state's counts in proportion to its own limit."""
             place = device if device.type == "cuda" else torch.device("cpu")  # other devices may lack float64
-            given = {name: tensor.to(place) for name, tensor in inputs.items()}
-            out, state = reference.recur(self.op, given, start.to(place), size**-0.5)
-            errors = [nmse(result[0], out), nmse(result[1], state) * LIMITS[self.dtype] / LIMITS[torch.float32]]
-            if self.state != "absent" and not torch.equal(
-                kwargs["state"], result[1] if "state_out" in kwargs else start
-            ):
+            out, state = self._truth({name: tensor.to(place) for name, tensor in inputs.items()}, start.to(place))
+            in_place = "state_out" in kwargs or self.slots
+            if self.state != "absent" and not torch.equal(kwargs["state"], result[1] if in_place else start):
                 return torch.inf
-            return max(errors)
+            return max(nmse(result[0], out), nmse(result[1], state) * LIMITS[self.dtype] / state_limit)
 
         return Trial(getattr(recurrent, self.op), (), kwargs, error, LIMITS[self.dtype])
+
+    def _inputs(self, random: Random) -> dict[str, Tensor]:
+        """As the models make them, which keeps the state from growing."""
+        values = self._value_shape
+        shapes = {"v": values, "log_decay": values[:3], "beta": values[:3]}
+        keys = (*values[:2], *self.shape[2:])
+        inputs = {name: random.normal(*shapes.get(name, keys), dtype=self.dtype) for name in RULES[self.op]}
+        decay_type = torch.float32 if self.strided else self.dtype
+        if self.op == DELTA:
+            inputs |= {name: normalize(inputs[name] + 0.5, dim=-1) for name in ("q", "k")}  # so that keys overlap
+            inputs["log_decay"] = logsigmoid(2 * inputs["log_decay"] + 5).to(decay_type)
+            return inputs | {"beta": inputs["beta"].sigmoid()}
+        inputs["decay"] = (inputs["decay"] + 2).sigmoid().to(decay_type)
+        if self.op == "rwkv6":
+            inputs["u"] = random.normal(*self.shape[2:], dtype=self.dtype)
+        if self.op == "rwkv7":
+            inputs["a"] = -normalize(inputs["a"], dim=-1)
+            inputs["b"] = -inputs["a"] * inputs["b"].sigmoid()
+        return inputs
+
+    def _truth(self, inputs: dict[str, Tensor], start: Tensor) -> tuple[Tensor, Tensor]:
+        scale = self.shape[3] ** -0.5
+        if not self.lengths and not self.slots:
+            return reference.recur(self.op, inputs, start, scale)
+        axis, sizes = (1, list(self.lengths)) if self.lengths else (0, [1] * self.shape[0])
+        states, outs = start.double(), []
+        for sequence, slot in enumerate(self.slots or range(len(sizes))):
+            own = {name: x if name == "u" else x.split(sizes, axis)[sequence] for name, x in inputs.items()}
+            out, state = reference.recur(self.op, own, start[slot, None], scale)
+            outs.append(out * (slot >= 0))
+            if slot >= 0:
+                states[slot] = state[0]
+        return torch.cat(outs, axis), states
 
 
 def conformance() -> Iterator[RecurrenceCase]:
@@ -75,3 +126,14 @@ def conformance() -> Iterator[RecurrenceCase]:
         yield replace(base, shape=(2, 4, 1, 41), dtype=torch.float16, strided=True)
         yield replace(base, shape=(1, 1, 1, 256))
         yield replace(base, shape=(1, 0, 2, 64))
+        yield replace(base, lengths=(3, 0, 1, 4))
+        yield replace(base, lengths=(3, 2, 0, 1), slots=(2, -1, 3, 0))
+        yield replace(base, shape=(3, 1, 2, 64), slots=(4, -1, 1))
+    delta = RecurrenceCase(DELTA, (2, 5, 2, 32), values=(6, 40))
+    yield delta
+    for dtype in (torch.float16, torch.bfloat16):
+        yield replace(delta, shape=(2, 70, 2, 32), dtype=dtype, state="absent")
+        yield replace(delta, lengths=(33, 1, 0, 64, 20, 5), slots=(5, 0, 1, 3, -1, 2), dtype=dtype)
+    yield RecurrenceCase(DELTA, (1, 100, 1, 128), torch.float16, "in place")
+    yield RecurrenceCase(DELTA, (1, 40, 2, 41), torch.float16, strided=True)
+    yield RecurrenceCase(DELTA, (1, 40, 1, 256), torch.bfloat16, values=(1, 40))

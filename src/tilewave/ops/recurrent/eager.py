@@ -1,22 +1,49 @@
 """The `torch` back end of the recurrences. It has no matrix product, which a setting could turn into TF32."""
 
-from tilewave.ops.recurrent.problem import Recurrence
-from tilewave.runtime.dispatch import Tensors
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from tilewave.ops.recurrent.problem import DELTA, Recurrence
+from tilewave.runtime.tensor_spec import Tensors
 
 
 def run(problem: Recurrence, tensors: Tensors) -> None:
-    state, out = tensors["state_out"], tensors["out"]
-    state.copy_(tensors.get("state", 0.0))
-    if problem.rule == "rwkv7":
-        state = state.mT  # so every state is [key, value]
-    for token in range(out.shape[1]):
-        q, k, v, decay, *others = (tensors[buffer.name][:, token, :, :, None].float() for buffer in problem.inputs)
-        change = k * v.mT
-        if problem.rule == "rwkv6":
-            out[:, token] = (q * (state + tensors["u"][:, :, None] * change)).sum(-2)
-        elif problem.rule == "rwkv7":
-            a, b = others
-            change += b * (a * state).sum(-2, keepdim=True)
-        state.mul_(decay).add_(change)
-        if problem.rule != "rwkv6":
-            out[:, token] = (q * state).sum(-2) * problem.scale
+    inputs = [tensors[spec.name].float() for spec in problem.inputs]
+    if problem.rule == DELTA:
+        inputs = _for_each_value_head(problem, inputs, tensors)
+    out = tensors["out"].zero_()
+    for place, slot in problem.sequences.each(tensors):
+        state = tensors["state_out"][slot]
+        state.copy_(tensors["state"][slot] if problem.state else 0.0)
+        if problem.rule == "rwkv7":
+            state = state.mT  # so every state is [key, value]
+        for token, result in enumerate(out[place].unbind(1)):
+            columns = [every[place][:, token, :, :, None] for every in inputs]
+            result.copy_(_step(problem.rule, state, columns, tensors) * problem.scale)
+
+
+def _for_each_value_head(problem: Recurrence, inputs: list[Tensor], tensors: Tensors) -> list[Tensor]:
+    q, k, v, log_decay, beta = inputs
+    if problem.decay_rate:
+        log_decay, beta = tensors["decay_rate"] * softplus(log_decay + tensors["decay_bias"]), beta.sigmoid()
+    heads, key_heads = torch.arange(v.shape[2], device=v.device), max(k.shape[2], 1)
+    read = heads % key_heads if problem.cycles_heads else heads // max(v.shape[2] // key_heads, 1)
+    return [q[:, :, read], k[:, :, read], v, log_decay.exp()[..., None], beta[..., None]]
+
+
+def _step(rule: str, state: Tensor, token: list[Tensor], tensors: Tensors) -> Tensor:
+    """Change the state, and return the token's output."""
+    q, k, v, decay, *others = token
+    if rule == DELTA:
+        state *= decay
+        state.addcmul_(k, others[0] * (v.mT - (k * state).sum(-2, keepdim=True)))
+        return (q * state).sum(-2)
+    change = k * v.mT
+    if rule == "rwkv6":
+        result = (q * (state + tensors["u"][:, :, None] * change)).sum(-2)
+    elif rule == "rwkv7":
+        a, b = others
+        change += b * (a * state).sum(-2, keepdim=True)
+    state.mul_(decay).add_(change)
+    return result if rule == "rwkv6" else (q * state).sum(-2)

@@ -1,4 +1,4 @@
-"""The `triton` back end of the recurrences: one kernel, which takes the rule for a token as a constant.
+"""The `triton` back end of the recurrences, token by token: one kernel, which takes the rule as a constant.
 
 A value channel's part of the state depends on no other's. So a program keeps all keys of a few channels in registers,
 from the first token to the last.
@@ -7,44 +7,54 @@ from the first token to the last.
 import triton
 import triton.language as tl
 
-from tilewave.ops.recurrent.problem import Recurrence
-from tilewave.runtime.device import (
-    Rows,
-    decode,
-    encode,
-    follow_previous_kernel,
-    load_rows,
-    row_start,
-    rows,
-    store_rows,
-    unravel,
+from tilewave.kernels.addressing import Rows, row_start, unravel
+from tilewave.kernels.numbers import INTERPRETED, decode, encode
+from tilewave.kernels.overlap import pdl_wait
+from tilewave.kernels.sequences import find_state, find_tokens
+from tilewave.ops.recurrent import chunked
+from tilewave.ops.recurrent.operands import (
+    Operands,
+    decode_gates,
+    key_head,
+    load_gates,
+    load_state,
+    operands,
+    store_state,
 )
+from tilewave.ops.recurrent.problem import DELTA, Recurrence
 from tilewave.runtime.launch import Launch, Plan, ceil_div, options, power_of_two
 from tilewave.target import Target
 
 
 def plan(problem: Recurrence, target: Target) -> Plan:
-    out, state_out = problem.results
-    batch, tokens, heads, size = out.shape
-    keys = power_of_two(size)
-    # One warp needs no barrier. rwkv7 sums each channel across it twice a token, and is quicker with fewer channels.
-    values = min(keys, 8 if problem.rule == "rwkv7" or keys > 128 else 16)
-    inputs = tuple(map(rows, problem.inputs)), problem.u and rows(problem.u), problem.state and rows(problem.state)
-    sizes = (heads, tokens, problem.scale, problem.rule, size, keys, values, target.overlaps_launches)
-    grid, arguments = (batch * heads * ceil_div(size, values),), (*inputs, rows(out), rows(state_out), *sizes)
-    detail = f"{keys} keys x {values} values, 1 warp"
-    return Plan([Launch("recur", recur, grid, arguments, options(target, warps=1, resident=8), detail)])
+    if chunked.serves(problem, target):
+        return chunked.plan(problem, target)
+    given = operands(problem)
+    heads, size = problem.results[0].shape[2:]
+    keys = given.keys.value
+    # One warp needs no barrier. Some rules sum each channel across it twice a token, and are quicker with fewer.
+    most = 64 if INTERPRETED else 8 if problem.rule in ("rwkv7", DELTA) or keys > 128 else 16
+    values = min(power_of_two(size), most)
+    grid = (problem.sequences.count * heads * ceil_div(size, values),)
+    settings, detail = options(target, warps=1, resident=8), f"{keys} keys x {values} values, 1 warp"
+    return Plan([Launch("recur", recur, grid, (given, values, target.has_pdl), settings, detail)])
 
 
 @triton.jit
-def _step(RULE: tl.constexpr, state: tl.tensor, token: tl.tuple, u: tl.tensor) -> tl.tuple:
+def _step(given: Operands, state: tl.tensor, stored: tl.tuple, head: tl.tensor, u: tl.tensor) -> tl.tuple:
     """The state [key, value] after a token, and the token's output."""
-    q, k, v, decay = token[0][:, None], token[1][:, None], token[2][None, :], token[3][:, None]
-    if RULE == "rwkv6":
-        return decay * state + k * v, tl.sum(q * (state + u[:, None] * k * v), 0)
+    token = [decode(own, tl.float32) for own in stored]
+    q, k, v = token[0][:, None], token[1][:, None], token[2][None, :]
+    if given.rule == "gated_delta_rule":
+        log_decay, beta = decode_gates(given, (token[3], token[4]), head)
+        new = state * tl.exp(log_decay)
+        new += k * (beta * (v - tl.sum(k * new, 0)[None, :]))
+        return new, tl.sum(q * new, 0)
+    elif given.rule == "rwkv6":
+        return token[3][:, None] * state + k * v, tl.sum(q * (state + u[:, None] * k * v), 0)
     else:
-        new = decay * state + k * v
-        if RULE == "rwkv7":
+        new = token[3][:, None] * state + k * v
+        if given.rule == "rwkv7":
             new += token[5][:, None] * tl.sum(token[4][:, None] * state, 0)[None, :]
         return new, tl.sum(q * new, 0)
 
@@ -55,52 +65,40 @@ def _pointers(tensor: Rows, place: tl.tuple, channels: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_token(
-    inputs: tl.tuple, place: tl.tuple, exists: tl.tensor, keys: tl.tensor, values: tl.tensor, SIZE: tl.constexpr
-) -> tl.tuple:
-    token, end = (), tl.where(exists, SIZE, 0)
-    for index in tl.static_range(len(inputs)):
-        channels = values if index == 2 else keys
-        token = token + (tl.load(_pointers(inputs[index], place, channels), channels < end, 0.0),)  # type: ignore[assignment]
-    return token
+def _load_token(given: Operands, token: tl.tuple, head: tl.tensor, exists: tl.tensor, values: tl.tensor) -> tl.tuple:
+    GATED: tl.constexpr = given.rule == "gated_delta_rule"
+    keys, stored = tl.arange(0, given.keys), ()
+    for index in tl.static_range(3 if GATED else len(given.inputs)):
+        if index == 2:
+            pointers, inside = _pointers(given.inputs[2], token + (head,), values), values < given.value_size
+        else:
+            pointers = _pointers(given.inputs[index], token + (key_head(given, head),), keys)
+            inside = keys < given.key_size
+        stored = stored + (tl.load(pointers, inside & exists, 0.0),)  # type: ignore[assignment]
+    if GATED:
+        stored = stored + load_gates(given, token + (head,), exists)
+    return stored
 
 
 @triton.jit
-def recur(
-    inputs: tl.tuple,
-    u: Rows,
-    state_in: Rows,
-    out: Rows,
-    state_out: Rows,
-    heads: tl.tensor,
-    tokens: tl.tensor,
-    scale: tl.tensor,
-    RULE: tl.constexpr,
-    SIZE: tl.constexpr,
-    KEYS: tl.constexpr,
-    VALUES: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    follow_previous_kernel(OVERLAP)
-    sequence, head, part = unravel(tl.program_id(0), (0, heads, (SIZE + VALUES - 1) // VALUES))
-    keys, values = tl.arange(0, KEYS), part * VALUES + tl.arange(0, VALUES)
-    TURNED: tl.constexpr = RULE == "rwkv7"  # its state is stored as [value, key]
-    down, across = (values, keys) if TURNED else (keys, values)
-    state = tl.zeros([KEYS, VALUES], tl.float32)
-    if state_in is not None:
-        stored = load_rows(state_in, row_start(state_in, (sequence, head, down)), down < SIZE, across, SIZE)
-        state = tl.trans(stored) if TURNED else stored
+def recur(given: Operands, VALUES: tl.constexpr, USE_PDL: tl.constexpr) -> None:
+    """A sequence with no state reads only zeros, and so writes zeros."""
+    pdl_wait(USE_PDL)
+    sequence, head, part = unravel(tl.program_id(0), (0, given.heads, (given.value_size + VALUES - 1) // VALUES))
+    outer, first, length = find_tokens(given.batch, sequence)
+    slot, exists = find_state(given.batch, sequence)
+    keys, values = tl.arange(0, given.keys), part * VALUES + tl.arange(0, VALUES)
+    state = load_state(given, slot, exists, head, values)
     bonus = 0.0
-    if u is not None:
-        bonus = decode(tl.load(_pointers(u, (head,), keys), keys < SIZE, 0.0), tl.float32)
+    if given.rule == "rwkv6":
+        bonus = decode(tl.load(_pointers(given.u, (head,), keys), keys < given.key_size, 0.0), tl.float32)
 
-    ahead = _load_token(inputs, (sequence, 0, head), tokens > 0, keys, values, SIZE)
-    for index in range(tokens):
-        token = [decode(stored_input, tl.float32) for stored_input in ahead]
-        ahead = _load_token(inputs, (sequence, index + 1, head), index + 1 < tokens, keys, values, SIZE)
-        state, result = _step(RULE, state, token, bonus)
-        rounded = encode(result * scale, out.base.dtype.element_ty)
-        tl.store(_pointers(out, (sequence, index, head), values), rounded, values < SIZE)
-
-    starts = row_start(state_out, (sequence, head, down))
-    store_rows(state_out, starts, down < SIZE, across, SIZE, tl.trans(state) if TURNED else state)
+    ahead = _load_token(given, (outer, first), head, exists & (length > 0), values)
+    for index in range(length):
+        token = ahead
+        ahead = _load_token(given, (outer, first + index + 1), head, exists & (index + 1 < length), values)
+        state, result = _step(given, state, token, head, bonus)
+        rounded = encode(result * given.scale, given.out.base.dtype.element_ty)
+        tl.store(_pointers(given.out, (outer, first + index, head), values), rounded, values < given.value_size)
+    if exists:
+        store_state(given, slot, head, values, state)

@@ -1,17 +1,27 @@
 """The public rotary embedding."""
 
+from types import ModuleType
+
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tilewave.ops.rope import eager
 from tilewave.ops.rope.problem import check, place_table, table_for
 from tilewave.ops.rope.spec import Rope, as_text, from_text
+from tilewave.runtime.aliasing import apart_from
 from tilewave.runtime.dispatch import Op
 from tilewave.runtime.library import KINDS, Compiled, Kind
 
 __all__ = ["Rope", "rope"]
 
-_ROPE = Op("rope", check, {"triton": "tilewave.ops.rope.portable"}, eager.run)
+
+def _portable() -> ModuleType:
+    from tilewave.ops.rope import portable
+
+    return portable
+
+
+_ROPE = Op("rope", check, {"triton": _portable}, eager.run, any_length=True)
 
 
 def rope(
@@ -32,8 +42,13 @@ def rope(
         return _COMPILED(x, positions, spec, inverse, out, backend)
     tensors = {"x": x, "positions": positions, "table": table_for(spec, x)}
     if out is not None:
-        tensors["out"] = out
+        tensors |= {"x": apart_from(x, out, in_place=True), "out": out}
     return _ROPE(tensors, (spec, inverse), backend)["out"]
+
+
+def rope_by_table(x: Tensor, positions: Tensor, spec: Rope, table: Tensor, backend: str | None) -> Tensor:
+    """`rope` for a model's layer, whose `table` may give each token frequencies of its own."""
+    return _ROPE({"x": x, "positions": positions, "table": table}, (spec, False), backend)["out"]
 
 
 KINDS[Rope] = Kind("str {0}", lambda spec: (as_text(spec),), from_text)

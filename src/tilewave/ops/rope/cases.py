@@ -9,7 +9,7 @@ import torch
 from tilewave.ops.case import Random, Trial, nmse
 from tilewave.ops.rope import reference, rope
 from tilewave.ops.rope.spec import Rope
-from tilewave.runtime.buffer import type_name
+from tilewave.runtime.tensor_spec import type_name
 
 LIMITS = {torch.float32: 1e-12, torch.float16: 1e-7, torch.bfloat16: 1e-5}
 
@@ -23,6 +23,7 @@ class RopeCase:
     view: bool = False  # x is a corner of a larger tensor
     in_place: bool = False
     seed: int = 0
+    offset: int = 0  # the channel at which a view begins
 
     op = "rope"
     operations = 0
@@ -47,8 +48,8 @@ class RopeCase:
 
     def build(self, device: torch.device) -> Trial:
         random, (*batch, tokens, heads, size) = Random(device, self.seed), self.shape
-        whole = (*batch, 3 * tokens, 4 * heads, 2 * size) if self.view else self.shape
-        x = random.normal(*whole, dtype=self.dtype)[..., :tokens, :heads, :size]
+        whole = (*batch, 3 * tokens, 4 * heads, self.offset + 2 * size) if self.view else self.shape
+        x = random.normal(*whole, dtype=self.dtype)[..., :tokens, :heads, self.offset : self.offset + size]
         positions = torch.randint(
             self.max_position, (4, tokens) if self.spec.sections else (tokens,), generator=random.host
         )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewave.ops.rope.problem import Rotate, Rotation
-from tilewave.runtime.dispatch import Tensors
+from tilewave.runtime.tensor_spec import Tensors
 
 
 def run(problem: Rotate, tensors: Tensors) -> None:
@@ -16,7 +16,7 @@ def run(problem: Rotate, tensors: Tensors) -> None:
 def angles(rotation: Rotation, tensors: Tensors) -> tuple[Tensor, Tensor]:
     """Cosines and sines, times the gain, as [..., T, 1, pairs]."""
     positions = tensors["positions"].as_strided(rotation.positions.shape, rotation.positions.strides)
-    turns, axes = tensors["table"]
+    turns, axes = tensors["table"].unbind(-2)
     each = positions[0, ..., None] if len(positions) == 1 else positions.movedim(0, -1)[..., axes % len(positions)]
     angle = ((each * turns) >> 32).float().unsqueeze(-2) * ((-2 if rotation.inverse else 2) * math.pi / 2**32)
     cos, sin = angle.cos(), angle.sin()

@@ -6,28 +6,20 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from tilewave.kernels.addressing import Rows, entries, load_rows, row_start, rows, scaled_for_head, store_rows, unravel
+from tilewave.kernels.dequantize import stored
+from tilewave.kernels.numbers import decode
+from tilewave.kernels.overlap import pdl_wait
 from tilewave.ops.rope.problem import Rotate, Rotation
-from tilewave.runtime.blocks import stored
-from tilewave.runtime.buffer import Buffer
-from tilewave.runtime.device import (
-    Rows,
-    decode,
-    entries,
-    follow_previous_kernel,
-    load_rows,
-    row_start,
-    rows,
-    store_rows,
-    unravel,
-)
 from tilewave.runtime.launch import Launch, Plan, ceil_div, options, power_of_two
+from tilewave.runtime.tensor_spec import TensorSpec
 from tilewave.target import Target
 
 RADIANS_PER_UNIT = tl.constexpr(2 * math.pi / 2**32)
 WARPS = 2
 
 
-class Turning(NamedTuple):
+class RopeArgs(NamedTuple):
     positions: Rows
     axes: tl.tensor
     table: tl.tensor
@@ -37,6 +29,7 @@ class Turning(NamedTuple):
     pair_block: tl.constexpr
     neighbours: tl.constexpr
     sectioned: tl.constexpr
+    table_stride: tl.constexpr  # between tokens; 0 if they share one table
 
 
 class Move(NamedTuple):
@@ -48,19 +41,56 @@ class Move(NamedTuple):
     size: tl.constexpr
     rotated: tl.constexpr  # the leading channels that turn
     rest_block: tl.constexpr  # a power of two that covers the others, or 0
+    norm: tl.tensor  # the weight of an RMS norm that comes first; it repeats `source` if there is none
+    epsilon: tl.tensor
+    norm_block: tl.constexpr  # a power of two that covers the head; 0 if there is no norm
 
 
-def turning(rotation: Rotation) -> Turning:
-    axes, sin_gain = rotation.positions.shape[0], -rotation.gain if rotation.inverse else rotation.gain
-    shape = map(tl.constexpr, (rotation.pairs, power_of_two(rotation.pairs), rotation.neighbours, axes > 1))
-    return Turning(entries(rotation.positions), axes, rotation.table, float(rotation.gain), float(sin_gain), *shape)
+class Divisor(NamedTuple):
+    """What a cache's values are divided by: a number, times each head's own scale if there are any."""
+
+    number: tl.tensor
+    scales: Rows
 
 
-def move(source: Buffer, destination: Buffer, rotation: Rotation | None) -> Move:
+def rope_args(rotation: Rotation) -> RopeArgs:
+    axes = rotation.positions.shape[0]
+    return RopeArgs(
+        positions=entries(rotation.positions),
+        axes=axes,
+        table=rotation.table,
+        cos_gain=float(rotation.gain),
+        sin_gain=float(-rotation.gain if rotation.inverse else rotation.gain),
+        pairs=tl.constexpr(rotation.pairs),
+        pair_block=tl.constexpr(power_of_two(rotation.pairs)),
+        neighbours=tl.constexpr(rotation.neighbours),
+        sectioned=tl.constexpr(axes > 1),
+        table_stride=tl.constexpr(2 * rotation.pairs if rotation.table.ndim == 3 else 0),
+    )
+
+
+def move(
+    source: TensorSpec,
+    destination: TensorSpec,
+    rotation: Rotation | None,
+    norm: TensorSpec | None = None,
+    epsilon: float = 0.0,
+) -> Move:
     heads, size = source.shape[-2:]
     rotated = 2 * rotation.pairs if rotation else 0
     rest_block = power_of_two(size - rotated) if size > rotated else 0
-    return Move(rows(source), stored(destination), heads, *map(tl.constexpr, (size, rotated, rest_block)))
+    norm_block = tl.constexpr(power_of_two(size) if norm else 0)
+    return Move(
+        rows(source),
+        stored(destination),
+        heads,
+        tl.constexpr(size),
+        tl.constexpr(rotated),
+        tl.constexpr(rest_block),
+        norm or source,
+        float(epsilon),
+        norm_block,
+    )
 
 
 def head_grid(tokens: int, heads: int, size: int, target: Target) -> tuple[tuple[int, int], int]:
@@ -75,19 +105,20 @@ def head_grid(tokens: int, heads: int, size: int, target: Target) -> tuple[tuple
 def plan(problem: Rotate, target: Target) -> Plan:
     *tokens, heads, size = problem.x.shape
     grid, step = head_grid(math.prod(tokens), heads, size, target)
-    arguments = (move(problem.x, problem.out, problem.rotation), turning(problem.rotation), tuple(tokens), step)
+    arguments = (move(problem.x, problem.out, problem.rotation), rope_args(problem.rotation), tuple(tokens), step)
     detail = f"{step} heads a step, {WARPS} warps"
-    return Plan([Launch("rope", rope, grid, (*arguments, target.overlaps_launches), options(target, WARPS), detail)])
+    return Plan([Launch("rope", rope, grid, (*arguments, target.has_pdl), options(target, WARPS), detail)])
 
 
 @triton.jit
-def cos_sin(turning: Turning, token: tl.tuple, pair: tl.tensor) -> tl.tuple:
+def cos_sin(rotary: RopeArgs, token: tl.tuple, pair: tl.tensor) -> tl.tuple:
     """One token's cosines and sines, times the gain, for the pairs in `pair`."""
     axis = 0
-    if turning.sectioned:
-        axis = tl.load(turning.table + turning.pairs + pair, pair < turning.pairs, 0).to(tl.int32) % turning.axes
-    position = tl.load(row_start(turning.positions, (axis,) + token))
-    phase = ((position.to(tl.int64) * tl.load(turning.table + pair, pair < turning.pairs, 0)) >> 32).to(tl.int32)
+    if rotary.sectioned:
+        axis = tl.load(rotary.table + rotary.pairs + pair, pair < rotary.pairs, 0).to(tl.int32) % rotary.axes
+    position = tl.load(row_start(rotary.positions, (axis,) + token))
+    turns = tl.load(rotary.table + token[0] * rotary.table_stride + pair, pair < rotary.pairs, 0)
+    phase = ((position.to(tl.int64) * turns) >> 32).to(tl.int32)
 
     # Whole quarter turns come off exactly. A short series serves the rest: the library's sine would use the stack.
     quarters = (phase + (1 << 29)) >> 30
@@ -96,27 +127,47 @@ def cos_sin(turning: Turning, token: tl.tuple, pair: tl.tensor) -> tl.tuple:
     sin = x + x * square * (-1 / 6 + square * (1 / 120 + square * (-1 / 5040 + square / 362880)))
     cos = 1 + square * (-1 / 2 + square * (1 / 24 + square * (-1 / 720 + square / 40320)))
     odd, opposite = (quarters & 1) != 0, tl.where((quarters & 2) != 0, -1.0, 1.0)
-    return tl.where(odd, -sin, cos) * opposite * turning.cos_gain, tl.where(odd, cos, sin) * opposite * turning.sin_gain
+    return tl.where(odd, -sin, cos) * opposite * rotary.cos_gain, tl.where(odd, cos, sin) * opposite * rotary.sin_gain
 
 
 @triton.jit
-def _read(move: Move, starts: tl.tensor, valid: tl.tensor, channels: tl.tensor, END: tl.constexpr) -> tl.tensor:
-    return decode(load_rows(move.source, starts, valid, channels, END), tl.float32)
+def find_heads(move: Move, token: tl.tuple, head: tl.tensor) -> tl.tuple:
+    """Where a token's heads start, which of them exist, and the factor of each one's norm."""
+    starts, valid = row_start(move.source, token + (head,)), head < move.heads
+    factor = 1.0
+    if move.norm_block > 0:
+        x = decode(load_rows(move.source, starts, valid, tl.arange(0, move.norm_block), move.size), tl.float32)
+        factor = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / move.size + move.epsilon)
+    return starts, valid, factor
+
+
+@triton.jit
+def read_heads(move: Move, heads: tl.tuple, channels: tl.tensor, END: tl.constexpr) -> tl.tensor:
+    starts, valid, factor = heads
+    x = decode(load_rows(move.source, starts, valid, channels, END), tl.float32)
+    if move.norm_block > 0:
+        x *= factor * decode(tl.load(move.norm + channels, channels < END, 0.0), tl.float32)[None, :]
+    return x
+
+
+@triton.jit
+def divided(move: Move, x: tl.tensor, divisor: Divisor, head: tl.tensor) -> tl.tensor:
+    if divisor is not None:
+        x = tl.div_rn(x, scaled_for_head(divisor.number, divisor.scales, tl.minimum(head, move.heads - 1)[:, None]))
+    return x
 
 
 @triton.jit
 def _write(
     move: Move,
     starts: tl.tensor,
-    valid: tl.tensor,
+    head: tl.tensor,
     channels: tl.tensor,
     END: tl.constexpr,
     x: tl.tensor,
-    divisor: tl.tensor,
+    divisor: Divisor,
 ) -> None:
-    if divisor is not None:
-        x = tl.div_rn(x, divisor)
-    store_rows(move.destination, starts, valid, channels, END, x)
+    store_rows(move.destination, starts, head < move.heads, channels, END, divided(move, x, divisor, head))
 
 
 @triton.jit
@@ -124,37 +175,36 @@ def move_heads(
     move: Move,
     token: tl.tuple,
     slot: tl.tuple,
-    turning: Turning,
+    rotary: RopeArgs,
     angles: tl.tuple,
-    divisor: tl.tensor,
+    divisor: Divisor,
     STEP: tl.constexpr,
 ) -> None:
     """Move this program's slice of a token's heads to `slot`. `divisor` may be None."""
     for first in range(tl.program_id(1) * STEP, move.heads, tl.num_programs(1) * STEP):
         head = first + tl.arange(0, STEP)
-        valid = head < move.heads
-        source = row_start(move.source, token + (head,))
+        source = find_heads(move, token, head)
         destination = row_start(move.destination, slot + (head,))
         if move.rotated > 0:
             cos, sin = angles
-            if turning.neighbours:
-                both = tl.arange(0, 2 * turning.pair_block)
-                a, b = tl.split(_read(move, source, valid, both, move.rotated).reshape(STEP, turning.pair_block, 2))
-                turned = tl.join(a * cos - b * sin, a * sin + b * cos).reshape(STEP, 2 * turning.pair_block)
-                _write(move, destination, valid, both, move.rotated, turned, divisor)
+            if rotary.neighbours:
+                both = tl.arange(0, 2 * rotary.pair_block)
+                a, b = tl.split(read_heads(move, source, both, move.rotated).reshape(STEP, rotary.pair_block, 2))
+                turned = tl.join(a * cos - b * sin, a * sin + b * cos).reshape(STEP, 2 * rotary.pair_block)
+                _write(move, destination, head, both, move.rotated, turned, divisor)
             else:
-                pair = tl.arange(0, turning.pair_block)
-                a = _read(move, source, valid, pair, turning.pairs)
-                b = _read(move, source, valid, pair + turning.pairs, move.rotated)
-                _write(move, destination, valid, pair, turning.pairs, a * cos - b * sin, divisor)
-                _write(move, destination, valid, pair + turning.pairs, move.rotated, a * sin + b * cos, divisor)
+                pair = tl.arange(0, rotary.pair_block)
+                a = read_heads(move, source, pair, rotary.pairs)
+                b = read_heads(move, source, pair + rotary.pairs, move.rotated)
+                _write(move, destination, head, pair, rotary.pairs, a * cos - b * sin, divisor)
+                _write(move, destination, head, pair + rotary.pairs, move.rotated, a * sin + b * cos, divisor)
         if move.rest_block > 0:
             rest = tl.arange(0, move.rest_block) + move.rotated
-            _write(move, destination, valid, rest, move.size, _read(move, source, valid, rest, move.size), divisor)
+            _write(move, destination, head, rest, move.size, read_heads(move, source, rest, move.size), divisor)
 
 
 @triton.jit
-def rope(x: Move, turning: Turning, tokens: tl.tuple, STEP: tl.constexpr, OVERLAP: tl.constexpr) -> None:
-    follow_previous_kernel(OVERLAP)
+def rope(x: Move, rotary: RopeArgs, tokens: tl.tuple, STEP: tl.constexpr, USE_PDL: tl.constexpr) -> None:
+    pdl_wait(USE_PDL)
     token = unravel(tl.program_id(0), tokens)
-    move_heads(x, token, token, turning, cos_sin(turning, token, tl.arange(0, turning.pair_block)[None, :]), None, STEP)
+    move_heads(x, token, token, rotary, cos_sin(rotary, token, tl.arange(0, rotary.pair_block)[None, :]), None, STEP)

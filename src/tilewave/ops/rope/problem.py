@@ -14,16 +14,17 @@ from torch import Tensor
 
 from tilewave.errors import InvalidTypeError, InvalidValueError
 from tilewave.ops.rope.spec import Rope, as_text, axis, frequency, from_text, gain, pair_count
-from tilewave.runtime.buffer import FLOATS, INDICES, Buffer
-from tilewave.runtime.dispatch import Buffers
+from tilewave.runtime.compat.pytorch import assume_constant_result
+from tilewave.runtime.dispatch import TensorSpecs
+from tilewave.runtime.tensor_spec import FLOATS, INDICES, TensorSpec
 
 MAX_CHANNELS = 2048
 
 
 @dataclass(frozen=True)
 class Rotation:
-    positions: Buffer  # [axes, ..., T]
-    table: Buffer
+    positions: TensorSpec  # [axes, ..., T]
+    table: TensorSpec  # [2, pairs], or [T, 2, pairs] where each token has frequencies of its own
     pairs: int
     neighbours: bool  # pair i is channels (2i, 2i + 1), not (i, i + pairs)
     gain: float
@@ -32,24 +33,24 @@ class Rotation:
 
 @dataclass(frozen=True)
 class Rotate:
-    x: Buffer
-    out: Buffer
+    x: TensorSpec
+    out: TensorSpec
     rotation: Rotation
 
     @property
-    def results(self) -> list[Buffer]:
+    def results(self) -> list[TensorSpec]:
         return [self.out]
 
 
-def check(buffers: Buffers, settings: tuple[Rope, bool]) -> Rotate:
+def check(buffers: TensorSpecs, settings: tuple[Rope, bool]) -> Rotate:
     x = buffers["x"].expect(FLOATS)
     if x.ndim < 3:
         raise InvalidValueError(f"x has shape {list(x.shape)}; it must be [..., tokens, heads, head_size]")
-    out = buffers.get("out") or Buffer.new("out", x.shape, x.dtype)
+    out = buffers.get("out") or TensorSpec.new("out", x.shape, x.dtype)
     return Rotate(x, out.expect([x.dtype], *x.shape).writable(), check_rotation(buffers, x, *settings))
 
 
-def check_rotation(buffers: Buffers, x: Buffer, spec: Rope, inverse: bool = False) -> Rotation:
+def check_rotation(buffers: TensorSpecs, x: TensorSpec, spec: Rope, inverse: bool = False) -> Rotation:
     pairs, size, tokens = pair_count(spec), x.shape[-1], x.shape[:-2]
     if spec.mode == "vision" and size != 2 * pairs:
         raise InvalidValueError(
@@ -91,7 +92,7 @@ def table_for(spec: Rope, x: Any) -> Tensor:
     homes = _tables(spec)
     capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
     if (table := homes.get(device)) is None:
-        host = homes[torch.device("cpu")]
+        host = host_table(spec)
         host = host.pin_memory() if device.type == "cuda" else host
         table = host.to(device, non_blocking=True)
         if capturing:  # that copy happens only when the graph is replayed
@@ -108,12 +109,13 @@ def place_table(spec: Rope, x: Tensor) -> None:
     _place_now(as_text(spec), x.device)
 
 
+@assume_constant_result
 def _place_now(text: str, device: torch.device) -> bool:
     return table_for(from_text(text), torch.empty(0, device=device)) is not None
 
 
-# What `torch.compiler.assume_constant_result` does, without the seconds that its imports take.
-_place_now._dynamo_marked_constant = True  # type: ignore[attr-defined]
+def host_table(spec: Rope) -> Tensor:
+    return _tables(spec)[torch.device("cpu")]
 
 
 @lru_cache(maxsize=256)

@@ -9,7 +9,7 @@ from typing import Any
 
 from tilewave.errors import InvalidValueError
 from tilewave.tools import files
-from tilewave.tools.audit.names import identify
+from tilewave.tools.audit.names import identify, without_hash
 from tilewave.tools.audit.record import UNKNOWN_TARGET, Kernel
 
 FORMAT, VERSION = "tilewave-audit-baseline", 1
@@ -81,6 +81,8 @@ def _entry(path: Path, number: int, record: Any) -> Entry:
         if type(record.get(key)) is not kind or (kind is int and record[key] < 0):
             wanted = "a count" if kind is int else "text"
             raise InvalidValueError(f"kernel {number} of the baseline {path} needs {key!r}, as {wanted}")
+    name = record["name"]  # as an earlier release may have saved it
+    record["name"] = identify(name) if name.startswith("__nv_static_") else without_hash(name)
     return Entry(**{key: record[key] for key in kinds})
 
 
@@ -116,6 +118,13 @@ def faults(kernel: Kernel) -> Iterator[str]:
         yield "has no matrix instruction"
     if kernel.shared_limit and (kernel.shared_bytes or 0) > kernel.shared_limit:
         yield f"needs {kernel.shared_bytes} bytes of shared memory, and the chip has {kernel.shared_limit}"
+
+
+def excesses(kernel: Kernel, most: int, baseline: Baseline | None) -> Iterator[str]:
+    """llama.cpp's own rule, which lets a kernel spill while registers and spills stay within a limit together."""
+    spilled = -(-kernel.spills // 4) if kernel.target.startswith("sm_") else kernel.spills
+    if (total := (kernel.registers or 0) + spilled) > most and not (baseline and baseline.entries_for(kernel)):
+        yield f"needs {total} registers with its spills, and the limit is {most}"
 
 
 def regressions(kernel: Kernel, baseline: Baseline | None) -> Iterator[str]:

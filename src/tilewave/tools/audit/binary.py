@@ -30,7 +30,8 @@ def _number(label: str, text: str) -> int:
 def _amd(binary: Any, target: Target) -> dict[str, Any]:
     code = binary.asm["amdgcn"]
     lds = target.shared_bytes * (1 if target.wave_size == 64 else 2)  # of four SIMDs: a CU, or on RDNA a pair of them
-    waves_by_lds = lds // max(binary.metadata.shared, 1) * binary.metadata.num_warps / 4
+    waves = binary.metadata.num_warps
+    groups = min(lds // max(binary.metadata.shared, 1), 4 * _number("; Occupancy", code) // waves)
     matrix = _AMD_MATRIX.search(code)
     return {
         "registers": _number(r"\.vgpr_count", code),
@@ -38,7 +39,7 @@ def _amd(binary: Any, target: Target) -> dict[str, Any]:
         "scratch_bytes": _number(r"\.private_segment_fixed_size", code),
         "scalar_registers": _number(r"\.sgpr_count", code),
         "scalar_spills": _number(r"\.sgpr_spill_count", code),
-        "occupancy": min(_number("; Occupancy", code), waves_by_lds),
+        "occupancy": groups * waves / 4,
         "matrix_instruction": matrix and matrix[1],
     }
 

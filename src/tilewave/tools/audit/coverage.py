@@ -9,13 +9,20 @@ from tilewave.formats.table import FORMATS
 from tilewave.ops.attention.cases import AttentionCase
 from tilewave.ops.cache.cases import WriteCase
 from tilewave.ops.case import Case
+from tilewave.ops.convolve.cases import ConvolutionCase
+from tilewave.ops.embed.cases import EmbedCase
+from tilewave.ops.experts.cases import ExpertCase
 from tilewave.ops.linear.cases import LinearCase
 from tilewave.ops.merge.cases import MergeCase
+from tilewave.ops.norm.cases import NormCase
 from tilewave.ops.recurrent.cases import RecurrenceCase
-from tilewave.ops.recurrent.problem import RULES
+from tilewave.ops.recurrent.problem import DELTA, RULES
 from tilewave.ops.rope import Rope
 from tilewave.ops.rope.cases import RopeCase
-from tilewave.runtime.buffer import type_name
+from tilewave.ops.route import Routing
+from tilewave.ops.route.cases import RouteCase
+from tilewave.ops.sample.cases import SampleCase
+from tilewave.runtime.tensor_spec import type_name
 
 _HUGE_PAGES = 2**18  # puts any of these caches past 2 GiB, where AMD needs 64-bit addresses and so another binary
 _HEADS = ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256), (320, 256), (512, 512), (576, 512))
@@ -36,12 +43,17 @@ def cases() -> Iterator[tuple[str, Case]]:
             options = {"softcap": 30.0, "sinks": True, "lse": True, "kv_start": 0}
             yield f"{head} float16 varlen softcap sinks", replace(shape, layout="varlen", **options)  # type: ignore[arg-type]
         if size in (64, 128, 256, 576):
+            yield f"{head} bfloat16 paged tree", replace(shape, dtype=torch.bfloat16, tree=64)
             yield f"{head} bfloat16 dense mask alibi", replace(dense, mask="boolean", alibi=True)
             yield f"{head} bfloat16 paged fp8", replace(shape, dtype=torch.bfloat16, fp8="kv", scales="tensors")
         for format in _CACHES.get(size, ()):
             yield f"{head} bfloat16 paged {format}", replace(shape, dtype=torch.bfloat16, formats=(format, format))
         if size in (64, 128):
             yield f"{head} float16 paged q4_1", replace(shape, formats=("q4_1", "q4_1"))
+        if size == 128:
+            yield f"{head} float16 paged fp8 tree", replace(shape, fp8="kv", scales="heads", tree=64)
+            for format in ("q8_0", "q5_1"):
+                yield f"{head} float16 paged {format}", replace(shape, formats=(format, format))
         if size in (128, 576):
             yield f"{head} float32 paged", replace(shape, dtype=torch.float32)
     for spec in (Rope(128), Rope(64, mode="normal"), Rope(128, mode="imrope", sections=(24, 20, 20))):
@@ -51,13 +63,49 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "d576 float16 normal fp8", WriteCase(Rope(64, mode="normal"), fp8=True, latent=True, size=576)
     for format in ("q8_0", "q4_0", "q5_1"):
         yield f"d128 bfloat16 neox {format}", WriteCase(Rope(128), torch.bfloat16, format=format, size=128)
-    for format in (format.name for format in FORMATS.values() if format.fused):
-        for rows in (1, 32, 512):
+    for format in (format.name for format in FORMATS.values() if format.fused or format.name in ("f8_e4m3", "f16")):
+        for rows in (1, 4, 32, 512):
             yield f"{format} bfloat16", LinearCase(format, rows, 4096, 4096, torch.bfloat16)
+    for rows in (1, 4, 16, 64, 128):  # as Q, K and V are in Q4_K_M
+        yield f"q4_K q6_K float16 norm {rows} rows", LinearCase("q4_K", rows, 4096, 4096, fused="norm", second="q6_K")
+    for rows in (1, 512):
+        yield f"q4_K float16 {rows} rows", LinearCase("q4_K", rows, 4096, 2048)
     yield "q4_K bfloat16 norm", LinearCase("q4_K", 1, 4096, 4096, torch.bfloat16, "norm")
     yield "q6_K float16 gated", LinearCase("q6_K", 1, 4096, 4096, torch.float16, "gated")
+    yield "q6_K float16 14336 inputs", LinearCase("q6_K", 1, 4096, 14336)
     yield "q6_K float32", LinearCase("q6_K", 32, 4096, 4096, torch.float32)
+    yield "q6_K float16", EmbedCase("q6_K", 4096)
+    yield "151936 tokens", SampleCase(151936)
     yield "d128 float16 sinks", MergeCase((1, 1), sinks=True)
     for rule in RULES:
         for size, dtype in ((64, torch.float16), (128, torch.bfloat16), (128, torch.float32), (256, torch.bfloat16)):
             yield f"d{size} {type_name(dtype)}", RecurrenceCase(rule, (64, 16, 32, size), dtype)
+    delta = RecurrenceCase(DELTA, (64, 1, 16, 128), torch.bfloat16, slots=tuple(range(64)), values=(32, 128))
+    yield "d128 bfloat16 slots", delta
+    yield "d128 float16 packed", replace(delta, dtype=torch.float16, lengths=(8,) * 64)
+    yield "d128 float16 decode", ConvolutionCase((1, 1), 8192, head_size=128)
+    yield "d128 bfloat16 packed", ConvolutionCase((512, 1), 8192, head_size=128, dtype=torch.bfloat16)
+    yield "2816 bfloat16", NormCase((4, 2816), ("weight", "residual", "scale"), torch.bfloat16)
+    yield "d128 float16 gate", NormCase((4, 32, 128), ("weight", "gate"))
+    yield from _expert_cases()
+
+
+def _expert_cases() -> Iterator[tuple[str, Case]]:
+    base = ExpertCase("q4_K", 1, 128, 8, 1536, 2048, torch.bfloat16, bias=False, gate="silu")
+    for format in (format.name for format in FORMATS.values() if format.fused or format.name in ("f8_e4m3", "f16")):
+        for tokens in (1, 512):
+            yield f"{format} bfloat16", replace(base, format=format, tokens=tokens)
+    for tokens in (1, 64, 512, 2048):
+        down = replace(base, tokens=tokens, outputs=2048, inputs=768, gate=None, own_inputs=True, mixed=True)
+        yield f"q4_K float16 {tokens} tokens", replace(base, tokens=tokens, dtype=torch.float16)
+        yield f"q6_K float16 mixed {tokens} tokens", replace(down, format="q6_K", dtype=torch.float16)
+        yield (
+            f"mxfp4 bfloat16 clamped {tokens} tokens",
+            replace(base, format="mxfp4", tokens=tokens, outputs=5760, inputs=2880, bias=True, gate="clamped"),
+        )
+    yield "q6_K float32", replace(base, format="q6_K", dtype=torch.float32)
+    yield "512 experts", RouteCase(Routing(512, 10), shared=True, inputs=2048, dtype=torch.bfloat16)
+    yield (
+        "256 experts in groups",
+        RouteCase(Routing(256, 8, True, groups=8, chosen_groups=4), ("preference",), inputs=7168),
+    )

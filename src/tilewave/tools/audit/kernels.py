@@ -12,11 +12,11 @@ import torch
 
 from tilewave.errors import UnsupportedError
 from tilewave.ops.case import Case
-from tilewave.runtime import compiler
+from tilewave.runtime.compat import compiler
 from tilewave.runtime.dispatch import explain
 from tilewave.runtime.launch import Launch
 from tilewave.target import Target
-from tilewave.tools.audit import binary
+from tilewave.tools.audit import binary, loops
 from tilewave.tools.audit.record import Kernel
 
 TRITON = compiler.VERSION
@@ -56,9 +56,9 @@ def inspect(build: Build) -> Kernel:
         reason = (str(cause).strip() or repr(cause)).splitlines()[-1]
         return Kernel(*names, None, 0, None, None, error=f"does not compile: {reason}")
     tile = launch.detail if launch.multiplies else None
-    return Kernel(
-        *names, **binary.figures(compiled, build.target), needs_matrix_instruction=launch.multiplies, tile=tile
-    )
+    hot = tuple(loops.hot_loops(compiled, build.target, launch.step)) if launch.step else ()
+    figures = binary.figures(compiled, build.target)
+    return Kernel(*names, **figures, needs_matrix_instruction=launch.multiplies, tile=tile, loops=hot)
 
 
 _pending: Sequence[Build] = ()  # kernels cannot be pickled, so forked workers find theirs here

@@ -6,7 +6,7 @@ those runs, so each line goes to a kernel that is waiting for just that line.
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
@@ -60,6 +60,8 @@ class Log:
 
     def __init__(self, lines: Iterable[str], label: str = UNKNOWN_TARGET) -> None:
         self._label, self._ptxas_target = label, label
+        self._target_is_known = True  # of the file that ptxas is compiling
+        self._unplaced: list[_Open] = []  # functions that came before the kernel that names their target
         self._open: list[_Open] = []
         self._done: dict[tuple[str, str], Kernel] = {}
         self._clock, self._now = count(1), 0
@@ -71,6 +73,7 @@ class Log:
                 self._read_ptxas(line)
         while self._open:
             self._close(self._open[0])
+        self._place(self._ptxas_target)
 
     def __iter__(self) -> Iterator[Kernel]:
         return (self._done[key] for key in sorted(self._done))
@@ -91,12 +94,17 @@ class Log:
 
     def _read_ptxas(self, line: str) -> None:
         job = _job(line.partition("ptxas")[0][:500])
-        if found := _ENTRY.search(line):
-            self._ptxas_target = found[2]
+        if "bytes gmem" in line:  # with which each file and target begins
+            self._place(self._ptxas_target)
+            self._target_is_known = False
+        elif found := _ENTRY.search(line):
+            self._ptxas_target, self._target_is_known = found[2], True
+            self._place(found[2])
             self._begin(found[1], found[2], _PTXAS, job).last_step = 3
         elif found := _PROPERTIES.search(line):
             if not any(kernel.symbol == found[1] and kernel.step == 0 for kernel in self._open):
-                self._begin(found[1], self._ptxas_target, _PTXAS, job).last_step = 2  # a function that kernels call
+                target = self._ptxas_target if self._target_is_known else ""
+                self._begin(found[1], target, _PTXAS, job).last_step = 2  # a function that kernels call
             self._feed(_PTXAS, job, 1, {}, found[1])
         elif found := _FRAME.search(line):
             figures = dict(zip(("scratch_bytes", "spills", "spill_load_bytes"), map(int, found.groups()), strict=True))
@@ -134,6 +142,16 @@ class Log:
 
     def _close(self, kernel: _Open) -> None:
         self._open.remove(kernel)
+        if kernel.target:
+            self._record(kernel)
+        else:
+            self._unplaced.append(kernel)
+
+    def _place(self, target: str) -> None:
+        while self._unplaced:
+            self._record(replace(self._unplaced.pop(), target=target))
+
+    def _record(self, kernel: _Open) -> None:
         figures: dict[str, Any] = {"registers": None, "spills": 0, "scratch_bytes": None, "shared_bytes": None}
         figures |= kernel.figures
         record = Kernel(

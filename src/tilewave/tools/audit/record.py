@@ -6,6 +6,21 @@ UNKNOWN_TARGET = "unknown"
 
 
 @dataclass(frozen=True)
+class Loop:
+    """The instructions of one wave in one pass of a hot loop, and an estimate of the speed that they allow."""
+
+    matrix: int
+    arithmetic: int
+    shared: int
+    memory: int
+    barriers: int
+    scalar: int
+    rate: str  # "matrix" or "memory": the chip's rate, of which the bounds are multiples
+    bound: float  # if matrix work, arithmetic and shared memory take turns
+    overlapped_bound: float
+
+
+@dataclass(frozen=True)
 class Kernel:
     """A figure that the source does not give is None."""
 
@@ -25,6 +40,7 @@ class Kernel:
     accumulator_registers: int | None = None
     spill_load_bytes: int | None = None
     tile: str | None = None
+    loops: tuple[Loop, ...] = ()
     location: str | None = None  # file:line:column
     error: str | None = None  # why it has no figures
 

@@ -34,12 +34,13 @@ class Facts:
     triton_wanted: tuple[str, str] | None = None  # the package and version that PyTorch was built with
     torch: dict[str, Any] = field(default_factory=dict)
     triton: dict[str, Any] = field(default_factory=dict)
+    tiles: dict[str, Any] = field(default_factory=dict)  # the path of the tuned ones, and their count or an error
     ops: list[dict[str, Any]] = field(default_factory=list)
     timings: list[dict[str, Any]] = field(default_factory=list)
     crash: str | None = None
 
 
-def gather(announce: Callable[[str], None], root: Path = Path("/")) -> Facts:
+def gather(announce: Callable[[str], None], root: Path = Path("/"), llama_cpp: Path = Path()) -> Facts:
     names = [name for name in sorted(os.environ) if _SETTINGS.fullmatch(name) and not _SECRETS.search(name)]
     facts = Facts({name: os.environ[name] for name in names}, system.cards(root))
     facts.triton_packages = {name: found.version for name in _TRITONS for found in metadata.distributions(name=name)}
@@ -49,7 +50,7 @@ def gather(announce: Callable[[str], None], root: Path = Path("/")) -> Facts:
     _run_probe(facts, announce)
     chips = [card.name for card in facts.cards if card.vendor == "AMD"]
     chips = chips or [gpu["architecture"] for gpu in facts.torch.get("gpus", []) if facts.torch["hip"]]
-    facts.rocm = rocm.find(root, facts.environment, sys.path, chips)
+    facts.rocm = rocm.find(root, facts.environment, sys.path, chips, llama_cpp)
     return facts
 
 

@@ -23,9 +23,10 @@ def _imported(module: str) -> dict[str, Any]:
 def _gpus() -> dict[str, Any]:
     import torch
 
+    from tilewave.runtime.compat.pytorch import built_architectures
     from tilewave.target import architecture
 
-    built_for = (torch._C._cuda_getArchFlags() or "").split() if torch.backends.cuda.is_built() else []
+    built_for = built_architectures() if torch.backends.cuda.is_built() else []
     cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() if torch.cuda.is_available() else 0))
     return {
         "cuda": torch.version.cuda,

@@ -19,7 +19,7 @@ class Problem:
 
 
 def diagnose(facts: Facts) -> list[Problem]:
-    checks = (_pytorch, _unused_cards, _architectures, _override, _triton, _unified_memory, _launches)
+    checks = (_pytorch, _unused_cards, _architectures, _override, _triton, _unified_memory, _tiles, _launches)
     return [problem for check in checks for problem in check(facts)]
 
 
@@ -125,15 +125,21 @@ def _unified_memory(facts: Facts) -> Iterator[Problem]:
     if facts.torch.get("cuda") and facts.torch.get("gpus"):
         return
     for card in _wanted_cards(facts):
-        reachable, whole = card.vram_bytes + card.gtt_bytes, card.vram_bytes + card.system_bytes
+        # An APU allocates from the larger of the two, and not from both.
+        reachable, whole = max(card.vram_bytes, card.gtt_bytes), card.vram_bytes + card.system_bytes
         if card.system_bytes and card.gtt_bytes and reachable < 0.55 * whole:  # Linux's default is half
             limit = (card.system_bytes - max(4 * GIB, card.system_bytes // 8)) // GIB
-            if limit * GIB > card.gtt_bytes:
+            if limit * GIB > reachable:
                 yield Problem(
                     f"The GTT limit lets {card.name} use {reachable / GIB:.0f} of {whole / GIB:.0f} GiB of its memory",
-                    f"Add ttm.pages_limit={limit * GIB // 4096} ({limit} GiB) to the kernel's command line, "
-                    "remove any amdgpu.gttsize, and restart.",
+                    f"Add {card.memory_module}.pages_limit={limit * GIB // 4096} ({limit} GiB) to the kernel's "
+                    "command line, remove any amdgpu.gttsize, and restart.",
                 )
+
+
+def _tiles(facts: Facts) -> Iterator[Problem]:
+    if error := facts.tiles.get("error"):
+        yield Problem(f"{facts.tiles['path']} is ignored: {error}", "Run 'tilewave tune' again, or delete that file.")
 
 
 def _launches(facts: Facts) -> Iterator[Problem]:

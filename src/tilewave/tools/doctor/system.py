@@ -18,6 +18,7 @@ class Card:
     vram_bytes: int = 0
     gtt_bytes: int = 0  # the most system memory that the GPU may map
     system_bytes: int = 0  # only of an APU: the memory that it shares
+    memory_module: str = "ttm"  # the kernel's module that limits GTT
 
 
 def text(path: Path) -> str:
@@ -71,5 +72,6 @@ def _amd(root: Path) -> list[Card]:
         vram, gtt = (number("", text(sizes / f"mem_info_{pool}_total")) for pool in ("vram", "gtt"))
         is_apu = name in _APUS or name.startswith("gfx115")
         system = 1024 * number("MemTotal", text(root / "proc/meminfo")) if is_apu else 0
-        found.append(Card("AMD", name, _usable(root, files), files, vram, gtt, system))
+        module = "amdttm" if (root / "sys/module/amdttm").exists() else "ttm"  # amdgpu-dkms brings its own
+        found.append(Card("AMD", name, _usable(root, files), files, vram, gtt, system, module))
     return found

@@ -11,14 +11,15 @@ from tilewave.ops.attention import plain
 from tilewave.ops.attention.cases import AttentionCase
 from tilewave.ops.cache.cases import WriteCase
 from tilewave.ops.case import Case
+from tilewave.ops.experts.cases import ExpertCase
 from tilewave.ops.linear.cases import LinearCase
 from tilewave.ops.merge.cases import MergeCase
 from tilewave.ops.recurrent.cases import RecurrenceCase
 from tilewave.ops.recurrent.problem import RULES
 from tilewave.ops.rope import Rope
 from tilewave.ops.rope.cases import RopeCase
-from tilewave.runtime import arguments
-from tilewave.runtime.dispatch import explain
+from tilewave.runtime import arguments, tuning
+from tilewave.runtime.dispatch import explain, kernel_target
 from tilewave.tools import check
 from tilewave.tools.ggml_cases import Listed
 from tilewave.tools.timing import microseconds
@@ -32,10 +33,15 @@ def results() -> Iterator[tuple[str, Any]]:
     cases: dict[str, Case] = {f"attention {name}": case for name, case in timed.items()}
     cases["paged_attention"] = replace(prefill, layout="paged", lengths=((1, 900), (200, 300)))
     others: list[Case] = [RopeCase((5, 8, 64), Rope(64), dtype), WriteCase(), WriteCase(Rope(64)), MergeCase((5, 20))]
-    others += [LinearCase("q4_K", 16), *map(RecurrenceCase, RULES)]
+    others += [LinearCase("q4_K", 16), ExpertCase("q4_K", 16), *map(RecurrenceCase, RULES)]
     cases |= {case.op: case for case in others}
     listed = [Listed(name, case.op, case) for name, case in cases.items()]
 
+    if not isinstance(target := kernel_target("triton", device, None, forced=False), str):
+        try:
+            yield "tiles", {"path": str(tuning.path(target)), "count": len(tuning.read(target))}
+        except tuning.UNUSABLE as error:
+            yield "tiles", {"path": str(tuning.path(target)), "error": str(error)}
     yield "step", "compiling the kernels"
     list(check.compile_ahead(listed, device, None)[1])
     passed = set()
@@ -62,7 +68,7 @@ def _kernels(case: Case, device: torch.device) -> list[dict[str, Any]]:
     report = explain(trial.function, *trial.args, **trial.kwargs)
     if report.target is None:
         return []
-    from tilewave.runtime import compiler
+    from tilewave.runtime.compat import compiler
     from tilewave.tools.audit.binary import figures
 
     if compiler.INTERPRETING:

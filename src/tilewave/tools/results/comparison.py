@@ -1,9 +1,10 @@
 """Lines runs up test by test, against the first."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import chain, groupby, takewhile
 from pathlib import PurePath
 from typing import Literal
 
@@ -93,9 +94,11 @@ class Comparison:
 
 def compare(runs: Sequence[Run]) -> Comparison:
     """A setting that varies within a run is part of its tests' names. One that varies only between runs labels them."""
+    runs = [run for run in runs if run.measurements]
     if len(runs) > MAX_RUNS:
         raise InvalidValueError(f"there are {len(runs)} runs, and the limit is {MAX_RUNS}")
-    models = _model_names(one for run in runs for one in run.measurements)
+    models = _model_names(runs)
+    runs = _by_machine(runs, models)
     swept = list(dict.fromkeys(name for run in runs for name in _swept(run, models)))
     # If each run has one model, and they differ, then models are what is being compared.
     own_models = [{models[id(one)] for one in run.measurements} for run in runs]
@@ -115,12 +118,38 @@ def compare(runs: Sequence[Run]) -> Comparison:
     return Comparison(list(runs), [Row(*key, row) for key, row in cells.items()])
 
 
-def _model_names(measurements: Iterable[Measurement]) -> dict[int, str]:
-    """One name for all measurements that share a file name or a size, and different names for different models."""
+def _by_machine(runs: Sequence[Run], models: dict[int, str]) -> list[Run]:
+    """Where files have models in common, and none has two runs of one model, each file is one run."""
+    files = [list(own) for _, own in groupby(runs, lambda run: run.facts.get("file") or id(run))]
+    names = [[name for run in own for name in {models[id(one)] for one in run.measurements}] for own in files]
+    is_shared = len(set(chain(*names))) < sum(len(set(own)) for own in names)
+    if not is_shared or any(len(set(own)) < len(own) for own in names):
+        return list(runs)
+    return [
+        Run(
+            [one for run in own for one in run.measurements],
+            {name: value for name, value in own[0].facts.items() if all(run.facts.get(name) == value for run in own)},
+        )
+        for own in files
+    ]
+
+
+def _model_names(runs: Sequence[Run]) -> dict[int, str]:
+    """One name for all measurements that share a file name or a size, and different names for different models.
+
+    A size that two files of one run have is no model's own.
+    """
+    holders = Counter(
+        (index, key)
+        for index, run in enumerate(runs)
+        for keys in {one.model_keys for one in run.measurements}
+        for key in keys
+    )
+    shared = {key for (_, key), count in holders.items() if count > 1}
     by_key: dict[str, str] = {}
     names, taken = {}, set()
-    for one in measurements:
-        keys = sorted(one.model_keys) or [one.model]
+    for one in (one for run in runs for one in run.measurements):
+        keys = sorted(one.model_keys - shared) or sorted(one.model_keys) or [one.model]
         name = next((by_key[key] for key in keys if key in by_key), None)
         if name is None:
             name = f"{one.model} ({keys[-1]})" if one.model in taken else one.model

@@ -23,6 +23,11 @@ COLUMNS = {
     **{"dio": "use_direct_io", "embd": "embeddings", "nopo": "no_op_offload", "noh": "no_host"},
 }
 
+# Newer builds have these in place of `use_mmap` and `use_direct_io`, and choose flash attention by themselves.
+NEWER_COLUMNS = {"lm": "load_mode", "lazy_mode": "lazy_mode", "rpk": "repack"}
+NEWER_DEFAULTS = {"fa": "auto", "lm": "auto", "lazy_mode": "auto", "rpk": "1"}
+LAST_OLDER_BUILD = 9222  # that is known to lack them
+
 # Its table has no column for a setting that keeps this value.
 DEFAULTS = {"flash_attn": False, "use_mmap": True, "type_k": "f16", "type_v": "f16", "n_batch": 2048, "n_ubatch": 512}
 

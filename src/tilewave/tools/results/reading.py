@@ -12,13 +12,14 @@ from typing import Any
 from tilewave.errors import InvalidValueError
 from tilewave.tools import files
 from tilewave.tools.results import rows
+from tilewave.tools.results.names import LAST_OLDER_BUILD
 from tilewave.tools.results.record import MAX_TEXT, Measurement, Run
 
 MAX_CHARACTERS = 2**25
 MAX_MEASUREMENTS = 20_000
 
 _QUOTING = re.compile(r"^(?:\s*>(?= *(?:[>|{\[\"$]|$)| ))+|^\d{4}-\d\d-\d\dT[\d:.]+Z ")
-_PROGRAM = re.compile(r"llama-(?:bench|cli|completion)\b|tilewave bench\b")
+_PROGRAM = re.compile(r"llama-(?:batched-bench|bench|cli|completion)\b|tilewave bench\b")
 _PROMPT = re.compile(r"^(?:[^$#%>]{0,200}[$#%>❯] |PS [^>]{0,200}>|[A-Z]:\\[^>]{0,200}>)\s*")  # noqa: RUF001
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)")
 _BUILD = re.compile(r"build: +(\S+ \(\d+\))")
@@ -28,6 +29,8 @@ _PERF = re.compile(
     r"(prompt )?eval time = *([\d.,]+) ms / *(\d{1,9}) "
 )
 _OPERATIONS_HOST = re.compile(r"device (.*), tilewave (\S+), torch ([^,]+)(?:, triton (\S+))?")
+_OTHER_BRACES = re.compile(r"\s*['{%#]")  # as in a Python dict or a chat template that a log has printed
+_RULE = re.compile(r"\|(?: *:?-+:? *\|)+")
 _JSON_START = re.compile(r"[\s,\[]*\{")
 
 
@@ -39,8 +42,8 @@ def read(path: Path, notes: list[str]) -> list[Run]:
         raise InvalidValueError(f"no results are left in {notes[earlier]}")
     if not runs:
         raise InvalidValueError(
-            f"{path} holds no results; it needs the output of tilewave bench, bench-ops or llama-bench, or "
-            "llama_perf_context_print lines"
+            f"{path} holds no results; it needs the output of tilewave bench, bench-ops, llama-bench or "
+            "llama-batched-bench, or llama_perf_context_print lines"
         )
     return runs
 
@@ -64,6 +67,7 @@ class _Reader:
         self._count = 0
         self._header: list[str] = []  # of the table or csv that is being read
         self._delimiter = ""
+        self._in_table: list[tuple[Measurement, list[str]]] = []  # rows whose build is not yet known, with their header
 
     def read(self) -> None:
         while self.at < len(self._lines):
@@ -80,15 +84,32 @@ class _Reader:
             self._seen = set()
         return self.runs[-1].facts
 
+    @property
+    def _has_only_batched(self) -> bool:
+        earlier = self.runs[-1].measurements
+        return bool(earlier) and earlier[-1].is_batched and not earlier[-1].model
+
+    def _end_table(self, build: str = "") -> None:
+        """A table leaves out a setting that has its default, which depends on the build that is named after it."""
+        if (number := re.search(r"\((\d{1,9})\)", build)) and int(number[1]) > LAST_OLDER_BUILD:
+            for one, header in self._in_table:
+                given = {column: value for column, value in one.settings.items() if column in header}
+                one.settings = rows.with_defaults(given, is_newer=True)
+        self._header, self._in_table = [], []
+
     def _add(self, measurement: Measurement) -> None:
         """A test that comes again, or from another build, starts another run."""
         if (count := self._count + 1) > MAX_MEASUREMENTS:
             raise InvalidValueError(f"the file has more than the limit of {MAX_MEASUREMENTS} results")
         key = (measurement.model, measurement.model_keys, measurement.test, *sorted(measurement.settings.items()))
         earlier = self.runs[-1].measurements
-        if key in self._seen or (earlier and earlier[-1].facts.get("build") != measurement.facts.get("build")):
+        is_other_build = earlier and earlier[-1].facts.get("build") != measurement.facts.get("build")
+        if key in self._seen or (is_other_build and not self._has_only_batched):
             self._begin()
         self._count = count
+        if measurement.model and self._has_only_batched:  # as in llama.cpp's reports, this table's model is theirs
+            for one in self.runs[-1].measurements:
+                one.model, one.model_keys = measurement.model, measurement.model_keys
         self._seen.add(key)
         self.runs[-1].measurements.append(measurement)
 
@@ -99,6 +120,7 @@ class _Reader:
                 self._add(Measurement("", "prompt" if found[1] else "generation", 1000 * tokens / milliseconds))
         elif found := _BUILD.match(line):
             # llama-bench names its build after the table, and the other programs before their output.
+            self._end_table(found[1])
             last = self.runs[-1].measurements[-1:]
             is_after = last and last[0].settings and "build" not in self.runs[-1].facts
             (self.runs[-1].facts if is_after else self._begin())["build"] = found[1][:MAX_TEXT]
@@ -107,6 +129,7 @@ class _Reader:
         elif found := _OPERATIONS_HOST.fullmatch(line):
             self._begin().update(zip(("device", "tilewave", "torch", "triton"), found.groups(""), strict=True))
         elif _PROGRAM.search(line) and (facts := _command(line)):
+            self._end_table()
             self._begin().update(facts)
         elif re.match(r"#+ \S", line):
             self._begin()["title"] = line.lstrip("# ")[:MAX_TEXT]
@@ -114,8 +137,14 @@ class _Reader:
     def _read_row(self, line: str) -> bool:
         for delimiter in "|,;\t" if re.search("t/s|avg_ts|TFLOP/s", line, re.IGNORECASE) else "":
             header = [cell.lower() for cell in _cells(line, delimiter)]
-            if {"test", "t/s"} <= set(header) or {"avg_ts", "n_gen"} <= set(header) or "of ceiling" in header:
-                self._begin()
+            if (
+                {"test", "t/s"} <= set(header)
+                or {"avg_ts", "n_gen"} <= set(header)
+                or {"of ceiling", "s_tg t/s"} & set(header)
+            ):
+                if not (self._has_only_batched and "test" in header):
+                    self._begin()
+                self._end_table()
                 self._header, self._delimiter = header, delimiter
                 return True
         if not self._header or (line.count(self._delimiter) < 2 and not line.startswith(('"', "|"))):
@@ -123,6 +152,11 @@ class _Reader:
         cells = _cells(line, self._delimiter)
         if not "".join(cells).strip("-: "):
             return True
+        if self._delimiter == "|" and not line.startswith("|") and not re.match(r"\d|$", cells[-1]):
+            return False  # a line of a log, which has bars of its own
+        if self.at < len(self._lines) and _RULE.fullmatch(self._lines[self.at]):  # the head of another table
+            self._header = []
+            return False
         while len(cells) > len(self._header) and not cells[-1]:
             cells.pop()
         row = dict(zip(self._header, cells, strict=False))
@@ -138,8 +172,14 @@ class _Reader:
             result = {**row, "us": row.get("µs"), "failure": row.get("not timed")}
             for measurement in rows.from_operations({"results": [result]}, self.notes):
                 self._add(measurement)
+        elif "s_tg t/s" in row:
+            for measurement in rows.from_batched(row):
+                self._add(measurement)
+        elif "avg_ts" in row:
+            self._add(rows.from_fields(row))
         else:
-            self._add(rows.from_fields(row) if "avg_ts" in row else rows.from_table(row))
+            self._add(measurement := rows.from_table(row))
+            self._in_table.append((measurement, self._header))
         return True
 
     def _read_json(self, line: str) -> None:
@@ -161,11 +201,16 @@ class _Reader:
             try:
                 value, position = decoder.raw_decode(text, start.end() - 1)
             except ValueError:
+                if _OTHER_BRACES.match(text, start.end()):
+                    return
                 self.notes.append(f"the result that starts on line {first} is cut off or damaged, and was left out")
                 return
             if value.get("format") == "tilewave-bench-ops":
                 self._begin()
                 for measurement in rows.from_operations(value, self.notes):
+                    self._add(measurement)
+            elif "speed_tg" in value:
+                for measurement in rows.from_batched(value):
                     self._add(measurement)
             elif "n_prompt" in value or "avg_ts" in value:
                 self._add(rows.from_fields(value))

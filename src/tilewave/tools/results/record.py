@@ -21,6 +21,7 @@ class Measurement:
     model_keys: frozenset[str] = frozenset()  # other names by which the same model is known
     settings: dict[str, str] = field(default_factory=dict)
     facts: dict[str, str] = field(default_factory=dict)
+    is_batched: bool = False
 
     def __post_init__(self) -> None:
         if not 1e-9 < self.mean < 1e15 or not 0 <= (self.deviation or 0) < 1e15:

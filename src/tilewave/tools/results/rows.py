@@ -7,13 +7,22 @@ from pathlib import PureWindowsPath
 from typing import Any
 
 from tilewave.errors import InvalidValueError
-from tilewave.tools.results.names import COLUMNS, DEFAULTS, FIELDS, FORMAT_VERSION, test_name
+from tilewave.tools.results.names import (
+    COLUMNS,
+    DEFAULTS,
+    FIELDS,
+    FORMAT_VERSION,
+    NEWER_COLUMNS,
+    NEWER_DEFAULTS,
+    test_name,
+)
 from tilewave.tools.results.record import Measurement
 
 _FACTS = {"backends": "backend", "gpu_info": "GPU", "cpu_info": "CPU", "tilewave_backend": "attention"}
 _FACTS |= {"torch_version": "torch", "triton_version": "triton", "dtype": "dtype"}
 _SETTINGS = {field: field for field in FIELDS[FIELDS.index("n_batch") : FIELDS.index("n_prompt")]}
-_SETTINGS |= {field: column for column, field in COLUMNS.items()}
+_SETTINGS |= {field: column for column, field in (COLUMNS | NEWER_COLUMNS).items()}
+_NOT_SETTINGS = {*FIELDS, *_FACTS, "samples_ns", "samples_ts", "", "format_version"}
 _OLD_BACKENDS = {
     "cuda": "CUDA",
     "vulkan": "Vulkan",
@@ -42,10 +51,23 @@ def number(name: str, value: Any, grouped: bool = False) -> float:
 
 def _text(value: Any) -> str:
     text = "" if value is None else str(value).strip()
-    return {"true": "1", "false": "0", "0,00": "0", "0.00": "0", "0.0": "0"}.get(text.lower(), text)
+    return {"true": "1", "false": "0"}.get(text.lower(), re.sub(r"^(-?\d+)[.,]0+$", r"\1", text))
 
 
 _DEFAULTS = {_SETTINGS[field]: _text(value) for field, value in DEFAULTS.items()}
+
+
+def _settings(given: Mapping[str, Any]) -> dict[str, str]:
+    """By their columns' names, with the defaults of those that are left out."""
+    settings = {column: _text(value) for column, value in given.items() if column}
+    if "fa" in settings:
+        settings["fa"] = {"-1": "auto", "on": "1", "off": "0"}.get(settings["fa"], settings["fa"])
+    return with_defaults(settings, is_newer=bool(settings.keys() & NEWER_COLUMNS))
+
+
+def with_defaults(settings: dict[str, str], is_newer: bool) -> dict[str, str]:
+    older = {column: value for column, value in _DEFAULTS.items() if not (is_newer and column == "mmap")}
+    return older | (NEWER_DEFAULTS if is_newer else {}) | settings
 
 
 def _size_key(size: str, parameters: str) -> str:
@@ -66,6 +88,9 @@ def from_fields(row: Mapping[str, Any]) -> Measurement:
     facts["backend"] = facts["backend"] or ",".join(v for k, v in _OLD_BACKENDS.items() if _text(row.get(k)) == "1")
     if commit := _text(row.get("build_commit")):
         facts["build"] = f"{commit} ({_text(row.get('build_number'))})"
+    # tilewave's own further fields are results.
+    others = () if row.get("format_version") else row.keys() - _NOT_SETTINGS - _SETTINGS.keys() - _OLD_BACKENDS.keys()
+    unknown = {name: row[name] for name in sorted(others)}
     keys = {
         file,
         _size_key(*sizes_in_words(sizes["model_size"], sizes["model_n_params"])) if sizes["model_size"] else "",
@@ -77,7 +102,7 @@ def from_fields(row: Mapping[str, Any]) -> Measurement:
         deviation=number("stddev_ts", row.get("stddev_ts") or 0) or None,
         time=_text(row.get("test_time"))[:40],
         model_keys=frozenset(keys - {""}),
-        settings=_DEFAULTS | {column: _text(row[name]) for name, column in _SETTINGS.items() if name in row},
+        settings=_settings({column: row[name] for name, column in _SETTINGS.items() if name in row} | unknown),
         facts=facts,
     )
 
@@ -105,8 +130,22 @@ def from_table(row: Mapping[str, str]) -> Measurement:
         deviation=spread or None,  # one repetition is printed as ± 0.00
         model_keys=frozenset({key} - {""}),
         facts={"backend": cells.pop("backend", "")},
-        settings=_DEFAULTS | {column: _text(value) for column, value in cells.items() if column},
+        settings=_settings(cells),
     )
+
+
+def from_batched(row: Mapping[str, Any]) -> Iterator[Measurement]:
+    """A row of llama-batched-bench, as its table or its jsonl has it. Neither names the model."""
+    prompt, generated, sequences = (
+        int(number(name, row.get(name, row.get(column)), grouped=True))
+        for name, column in (("pp", "pp"), ("tg", "tg"), ("pl", "b"))
+    )
+    settings = {column: _text(row[name]) for name, column in _SETTINGS.items() if name in row}
+    tests = {"pp": f"pp{prompt} x{sequences}", "tg": f"tg{generated} x{sequences} @ d{prompt}"}
+    for phase, test in tests.items():
+        if prompt if phase == "pp" else generated:
+            speed = number(f"the speed of {test}", row.get(f"speed_{phase}", row.get(f"s_{phase} t/s")))
+            yield Measurement("", test, speed, settings=settings, is_batched=True)
 
 
 def from_operations(report: Mapping[str, Any], notes: list[str]) -> Iterator[Measurement]:

@@ -6,16 +6,20 @@ import re
 import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from tilewave.errors import InvalidValueError
 from tilewave.tools import files
+from tilewave.tools.schema import Strict, in_words
 
 VERSION = 1
-MAX_CHARACTERS, MAX_JOBS = 2**20, 20_000
+MAX_BYTES, MAX_JOBS = 2**22, 20_000
 
+_PASTED_SPACE = re.compile(r"""("(?:[^"\\\n]|\\.)*"|'[^'\n]*')|\xa0""")  # one from a web page, outside a string
 _OUR_FLAGS = ("-m", "--model", "-d", "--n-depth", "-o", "--output")
 
 
@@ -46,66 +50,58 @@ class Plan:
     folder: Path  # where commands run, so that the plan's paths are relative to it
 
 
+_Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+
+
+class _Variant(Strict):
+    name: str = Field(min_length=1)
+    command: list[_Text] = Field(min_length=1)
+    env: dict[Annotated[str, Field(pattern=r"^\w+$")], _Text | int] = Field({})
+
+
+class _Written(Strict):
+    models: list[_Text] = Field(min_length=1)
+    depths: list[NonNegativeInt] = Field([0], min_length=1)
+    args: list[_Text] = Field([])
+    rounds: PositiveInt = 1
+    timeout: float = Field(3600, gt=0, le=10**6)
+    variants: list[_Variant] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _can_run(self) -> Self:
+        if len({variant.name for variant in self.variants}) < len(self.variants):
+            raise ValueError("two variants have the same name")
+        if self.rounds * len(set(self.models)) * len(set(self.depths)) * len(self.variants) > MAX_JOBS:
+            raise ValueError(f"rounds x models x depths x variants must be from 1 to {MAX_JOBS}")
+        for variant in self.variants:
+            for before, word in pairwise(variant.command + self.args):
+                if word in _OUR_FLAGS and "python" not in before:
+                    raise ValueError(
+                        f"the command of {variant.name!r} has {word}, which the sweep sets from models and depths"
+                    )
+        return self
+
+
 def read(path: Path) -> Plan:
+    text = files.read_text(path, MAX_BYTES)
     try:
-        plan = tomllib.loads(files.read(path, MAX_CHARACTERS))
-        if (version := plan.pop("version", VERSION)) != VERSION:
+        table = tomllib.loads(_PASTED_SPACE.sub(lambda found: found[1] or " ", text))
+        if (version := table.pop("version", VERSION)) != VERSION:
             raise ValueError(f"its version is {version!r}, and this tilewave reads {VERSION}")
-        timeout = plan.pop("timeout", 3600)
-        if type(timeout) not in (int, float) or not 0 < timeout <= 10**6:
-            raise ValueError(f"timeout is {timeout!r}; it must be a number of seconds, up to a million")
-        return Plan(list(_jobs(plan)), timeout, path.resolve().parent)
-    except InvalidValueError:
-        raise
+        plan = _Written.model_validate(table)
     except (ValueError, RecursionError) as error:
-        raise InvalidValueError(f"the plan {path} cannot be used: {error}") from None
+        raise InvalidValueError(f"the plan {path} cannot be used: {in_words(error)}") from None
+    return Plan(list(_jobs(plan)), plan.timeout, path.resolve().parent)
 
 
-def _list(table: dict[str, Any], key: str, kind: type, default: list[Any] | None = None) -> list[Any]:
-    values = table.pop(key, default)
-    words = {str: "strings", int: "numbers from 0", dict: f"[[{key}]] tables"}[kind]
-    if not isinstance(values, list) or not (values or default == []) or any(type(v) is not kind for v in values):
-        raise ValueError(f"{key} must be a list of {words}" + ", since no shell splits it" * (key == "command"))
-    if (kind is int and min(values) < 0) or (kind is str and "\0" in "".join(values)):
-        raise ValueError(f"{key} must be a list of {words}")
-    return values
-
-
-def _no_more(table: dict[str, Any], known: str) -> None:
-    if table:
-        raise ValueError(f"{next(iter(table))!r} is unknown; the keys there are {known}")
-
-
-def _variant(table: dict[str, Any], shared: list[str]) -> tuple[str, list[str], dict[str, str]]:
-    name, environment = table.pop("name", None), table.pop("env", {})
-    if not isinstance(name, str) or not name:
-        raise ValueError("each variant needs a name")
-    command = [*_list(table, "command", str), *shared]
-    _no_more(table, "name, command and env")
-    if taken := [word for before, word in pairwise(command) if word in _OUR_FLAGS and "python" not in before]:
-        raise ValueError(f"the command of {name!r} has {taken[0]}, which the sweep sets from models and depths")
-    if not isinstance(environment, dict) or not all(
-        re.fullmatch(r"\w+", key) and type(value) in (str, int) and "\0" not in str(value)
-        for key, value in environment.items()
-    ):
-        raise ValueError(f'env of {name!r} must be a table such as {{ NAME = "1" }}')
-    return name, command, {key: str(value) for key, value in environment.items()}
-
-
-def _jobs(plan: dict[str, Any]) -> Iterator[Job]:
+def _jobs(plan: _Written) -> Iterator[Job]:
     """The variants take turns on each model and depth, and a different one starts each time."""
-    models, depths = (list(dict.fromkeys(v)) for v in (_list(plan, "models", str), _list(plan, "depths", int, [0])))
-    shared, rounds = _list(plan, "args", str, []), plan.pop("rounds", 1)
-    variants = [_variant(table, shared) for table in _list(plan, "variants", dict)]
-    _no_more(plan, "version, models, depths, args, rounds, timeout and variants")
-    if len({name for name, _, _ in variants}) < len(variants):
-        raise ValueError("two variants have the same name")
-    if type(rounds) is not int or not 0 < rounds * len(models) * len(depths) * len(variants) <= MAX_JOBS:
-        raise ValueError(f"rounds x models x depths x variants must be from 1 to {MAX_JOBS}")
-    turns = ((n, model, depth) for n in range(rounds) for model in models for depth in depths)
+    variants = plan.variants
+    turns = product(range(plan.rounds), dict.fromkeys(plan.models), dict.fromkeys(plan.depths))
     for turn, (round, model, depth) in enumerate(turns):
         for position in ((turn + offset) % len(variants) for offset in range(len(variants))):
-            name, command, environment = variants[position]
+            variant = variants[position]
+            environment = {name: str(value) for name, value in variant.env.items()}
             # Older builds of llama-bench have no -d.
             flags = ["-m", model, *(["-d", str(depth)] if depth else []), "-o", "jsonl"]
-            yield Job(name, position, [*command, *flags], environment, model, depth, round)
+            yield Job(variant.name, position, [*variant.command, *plan.args, *flags], environment, model, depth, round)

@@ -14,6 +14,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from tilewave import __version__
 from tilewave.errors import InvalidValueError
 from tilewave.tools import files
@@ -103,7 +105,7 @@ def _machine() -> dict[str, Any]:
         "python": platform.python_version(),
         "system": platform.platform(),
         "cpu": system.processor(),
-        "memory_bytes": 1024 * system.number("MemTotal", system.text(root / "proc/meminfo")),
+        "memory_bytes": psutil.virtual_memory().total,
         "gpus": [card.name for card in system.cards(root)],
         "drivers": {n: v for n in ("nvidia", "amdgpu") if (v := system.text(root / f"sys/module/{n}/version").strip())},
     }

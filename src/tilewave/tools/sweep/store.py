@@ -64,7 +64,7 @@ def load(path: Path) -> dict[str, Any] | None:
 
 
 def runs_in(path: Path, notes: list[str]) -> list[Run]:
-    """The runs of a file, of a sweep's folder, or of a folder of such folders."""
+    """The runs of a file, of a sweep's folder, or of a folder of such folders. A variant's may have no results."""
     if not path.is_dir():
         result = load(path) if path.suffix == ".json" and path.is_file() else None
         return reading.read(path, notes) if result is None else _sweep_runs(path, [result], notes)
@@ -79,7 +79,8 @@ def runs_in(path: Path, notes: list[str]) -> list[Run]:
         elif file.suffix in (".json", ".jsonl", ".csv", ".md", ".txt", ".log"):
             others += reading.parse(files.read(file, reading.MAX_CHARACTERS), str(file), notes)
     in_order = sorted(sweeps.items(), key=lambda pair: min(result["started"] for result in pair[1]))
-    if not (runs := [run for folder, results in in_order for run in _sweep_runs(folder, results, notes)] + others):
+    runs = [run for folder, results in in_order for run in _sweep_runs(folder, results, notes)] + others
+    if not any(run.measurements for run in runs):
         raise InvalidValueError(f"{path} holds no results" + "".join(f"; {note}" for note in notes[:1]))
     return runs
 
@@ -98,7 +99,7 @@ def _sweep_runs(folder: Path, results: list[dict[str, Any]], notes: list[str]) -
         for one in (one for run in reading.parse(result["output"], name, notes) for one in run.measurements):
             one.time = result["started"][:19] + "Z"
             tests.setdefault((result["model"], one.test, *one.settings.items()), []).append(one)
-    return [Run(list(map(_pooled, tests.values())), facts) for facts, tests in variants.values() if tests]
+    return [Run(list(map(_pooled, tests.values())), facts) for facts, tests in variants.values()]
 
 
 def _pooled(rounds: list[Measurement]) -> Measurement:

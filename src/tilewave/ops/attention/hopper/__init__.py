@@ -1,7 +1,7 @@
 """The `hopper` back end: a warp-specialised Gluon kernel on TMA and wgmma, for sm_90.
 
 It takes prefill, and decode from a latent cache. Other decode is bound by reading the cache, which the portable kernel
-already does at full speed, so that kernel runs beside it. With a quantized cache the roles turn round: `packed`
+already does at full speed, so that kernel runs beside it. With a quantized cache the roles turn round: `quantized`
 decodes, beside the portable prefill.
 """
 
@@ -12,16 +12,16 @@ from typing import Any
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from tilewave.kernels.addressing import rows
 from tilewave.ops.attention import planning, portable, tiles
-from tilewave.ops.attention.hopper import packed
+from tilewave.ops.attention.hopper import quantized
 from tilewave.ops.attention.hopper.kernel import flash_hopper
 from tilewave.ops.attention.hopper.pipeline import COLUMNS, CONSUMER_ROWS, Shape
 from tilewave.ops.attention.problem import Attention
-from tilewave.runtime import compiler
-from tilewave.runtime.buffer import Buffer
-from tilewave.runtime.device import rows
-from tilewave.runtime.gluon import swizzled
+from tilewave.runtime.compat import compiler
+from tilewave.runtime.compat.gluon import swizzled
 from tilewave.runtime.launch import Launch, Plan, options, power_of_two
+from tilewave.runtime.tensor_spec import TensorSpec
 from tilewave.target import KIB, Target
 
 L2_BYTES = 32 * 2**20  # of the card's 50 MB, what keys and values can count on
@@ -41,11 +41,11 @@ def declines(problem: Attention, target: Target) -> str:
         return f"it needs sm_90, and this is {target.name}"
     if problem.q.dtype.itemsize != 2:
         return "it takes float16 and bfloat16 only"
-    if given := sorted(problem.given.keys() & {"mask", "alibi_slopes"}):
-        return f"it takes no {given[0]} tensor"
+    if bias := problem.alibi_slopes or problem.mask:
+        return f"it takes no {bias.name} tensor"
     if problem.quantized:
-        return packed.declines(problem)
-    if "k_scale" in problem.given:
+        return quantized.declines(problem)
+    if problem.k_scale_tensor:
         return "it takes no k_scale tensor with a 16-bit cache"
     if min(problem.head_size, problem.value_size) < 64 or problem.value_size > 512:
         return "it takes head sizes from 64, and value sizes from 64 to 512"
@@ -80,13 +80,14 @@ def choose(problem: Attention, target: Target) -> Pipeline:
     # This size is bound by the softmax, which a third consumer hides better than overlap does. Later ptxas spills it.
     if main + tail == value_block == 64 and compiler.VERSION.startswith("3.6"):
         return Pipeline(3, keys, 3, overlap=False)
-    return Pipeline(2, keys, stages, overlap=not (v_is_main or problem.softcap))  # tanh needs the registers
+    needs_registers = v_is_main or problem.softcap or (problem.tree_mask and value_block == 256)
+    return Pipeline(2, keys, stages, overlap=not needs_registers)
 
 
 def plan(problem: Attention, target: Target) -> Plan:
     if problem.quantized:
         prefill = portable.kernel("prefill", problem, target, tiles.choose(problem, target).prefill)
-        return planning.plan(problem, target, packed.kernel(problem, target), prefill)
+        return planning.plan(problem, target, quantized.kernel(problem, target), prefill)
     pipeline = choose(problem, target)
     prefill = _kernel("hopper_prefill", problem, target, pipeline)
     if _cuts(problem)[3]:
@@ -99,9 +100,19 @@ def _kernel(name: str, problem: Attention, target: Target, pipeline: Pipeline) -
     share_rows, keys = value_block > 256, pipeline.keys
     tile_rows = CONSUMER_ROWS.value * (1 if share_rows else pipeline.consumers)
     box = gcd(keys, problem.k.shape[1]) if problem.layout == "paged" else keys
-    constants = {"size": problem.head_size, "main": main, "tail": tail, "value_block": value_block, "box": box}
-    constants |= {"width": min(value_block, 256), "v_is_main": v_is_main, "rows": tile_rows, "share_rows": share_rows}
-    constants |= {"packed_keys": problem.layout == "varlen", **vars(pipeline)}
+    constants = {
+        "size": problem.head_size,
+        "main": main,
+        "tail": tail,
+        "value_block": value_block,
+        "box": box,
+        "width": min(value_block, 256),
+        "v_is_main": v_is_main,
+        "rows": tile_rows,
+        "share_rows": share_rows,
+        "varlen_keys": problem.layout == "varlen",
+        **vars(pipeline),
+    }
     shape = Shape(**{field: gl.constexpr(value) for field, value in constants.items()})
     sources = (rows(problem.q), _descriptor(problem.k, box), _descriptor(problem.v, box), portable.pages(problem))
 
@@ -126,7 +137,7 @@ def _kernel(name: str, problem: Attention, target: Target, pipeline: Pipeline) -
     return planning.Kernel(tile_rows, keys, 1, launch, persistent=True)
 
 
-def _descriptor(buffer: Buffer, box: int) -> Any:
+def _descriptor(buffer: TensorSpec, box: int) -> Any:
     """K or V as [outer, head, token, channel]. TMA gives zeros for whatever a box holds beyond the tensor."""
     order = (0, 2, 1, 3)
     shape, strides = [buffer.shape[axis] for axis in order], [buffer.strides[axis] or 8 for axis in order]

@@ -13,22 +13,24 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from tilewave.kernels.addressing import Rows, elements
+from tilewave.kernels.numbers import NEG_INF
 from tilewave.ops.attention import softmax
 from tilewave.ops.attention.hopper.pipeline import (
     CONSUMER_ROWS,
     Ring,
     Shape,
-    afresh,
+    prevent_hoisting,
     read,
     release,
     wait_until_empty,
     wait_until_full,
 )
+from tilewave.ops.attention.hopper.tree import hide_other_branches
 from tilewave.ops.attention.jobs import Batch, Job, Queries, query_start, unpack_rows
 from tilewave.ops.attention.results import Results, finish_rows, store_part
 from tilewave.ops.attention.softmax import Scoring
-from tilewave.runtime.device import NEG_INF, Rows, elements
-from tilewave.runtime.gluon import async_load, barrier, view
+from tilewave.runtime.compat.gluon import async_load, barrier, view
 
 _SLACK = gl.constexpr(6.0)  # a row keeps its maximum until a logit passes it by this, so most steps need no rescale
 _LANES = gl.constexpr(
@@ -67,7 +69,7 @@ def _fetch_queries(q: Rows, memory: Memory, batch: Batch, job: Job, shape: Shape
     queries = _queries(batch, job, shape, INDEX, layout)
     starts = query_start(q, job.sequence, queries)
     for part in gl.static_range(len(memory.q)):
-        tile = memory.q[part].index(afresh(INDEX, job.item))
+        tile = memory.q[part].index(prevent_hoisting(INDEX, job.item))
         channels = gl.arange(0, tile.shape[1], gl.SliceLayout(0, layout)) + part * shape.main
         async_load(tile, elements(q, starts, channels), queries.valid[:, None] & (channels < shape.size)[None, :])
     async_copy.commit_group()
@@ -85,7 +87,7 @@ def _start_products(memory: Memory, use: gl.tensor, shape: Shape, INDEX: gl.cons
     slot = wait_until_full(memory.k, use)
     products = gl.zeros([CONSUMER_ROWS, shape.keys], gl.float32, _accumulator(shape.keys))
     for part in gl.static_range(len(memory.q)):
-        queries = memory.q[part].index(afresh(INDEX, use))
+        queries = memory.q[part].index(prevent_hoisting(INDEX, use))
         keys = memory.k.parts[part].index(slot).permute((1, 0))
         products = warpgroup_mma(queries, keys, products, use_acc=part > 0, is_async=True)
     return products
@@ -142,6 +144,7 @@ def _weigh(
     if (step < job.first_clear) | (step >= job.end_clear):
         keys = step * products.shape[1] + gl.arange(0, products.shape[1], gl.SliceLayout(0, products.type.layout))
         scores = softmax.hide_later(scores, batch, job.sequence, token, keys)
+        scores = hide_other_branches(scores, batch, job.sequence, token, step, keys)
         if step < job.first_clear:
             scores = softmax.hide_earlier(scores, batch, job.sequence, token, keys)
     row_max, lane_sums = state
@@ -200,7 +203,9 @@ def _store(
             results, batch, job, _rows(job, shape, INDEX, layout), channels, (summed, row_max, row_sum), shape.rows
         )
     else:
-        factor = finish_rows(results, job.sequence, _queries(batch, job, shape, INDEX, layout), row_max, row_sum)
+        factor = finish_rows(
+            results, job.sequence, job.kv_head, _queries(batch, job, shape, INDEX, layout), row_max, row_sum
+        )
         # Shuffles within each warp give a thread 8 adjacent bytes to store.
         wide: gl.constexpr = gl.DotOperandLayout(0, layout, 4)
         out = gl.convert_layout((summed * factor[:, None]).to(results.out.base.dtype.element_ty), wide)

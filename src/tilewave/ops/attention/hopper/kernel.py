@@ -4,6 +4,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
+from tilewave.kernels.addressing import Rows
+from tilewave.kernels.overlap import pdl_wait
 from tilewave.ops.attention.flash import Pages
 from tilewave.ops.attention.hopper.consumers import Memory, consume, sum_other_half
 from tilewave.ops.attention.hopper.pipeline import CONSUMER_ROWS, Shape, new_mailbox, new_ring, new_weights, tiles
@@ -11,7 +13,6 @@ from tilewave.ops.attention.hopper.producers import copy_values, lead
 from tilewave.ops.attention.jobs import Batch, Work
 from tilewave.ops.attention.results import Results
 from tilewave.ops.attention.softmax import Scoring
-from tilewave.runtime.device import Rows, follow_previous_kernel
 
 
 @gluon.jit
@@ -38,7 +39,7 @@ def flash_hopper(
     weights = new_weights(k.dtype, shape.keys) if shape.share_rows else mailbox  # never used otherwise
     memory = Memory(q_tiles, keys, values, mailbox, weights)
     fence_async_shared()
-    follow_previous_kernel(True)
+    pdl_wait(True)
 
     # An SM has 512 registers for each of a warpgroup's threads. The first consumer gets what the others leave.
     if shape.share_rows:

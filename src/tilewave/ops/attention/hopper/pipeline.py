@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from tilewave.ops.attention.jobs import Job, Sequence
-from tilewave.runtime.gluon import swizzled
+from tilewave.runtime.compat.gluon import swizzled
 
 CONSUMER_ROWS = gl.constexpr(64)  # of one wgmma
 COLUMNS = gl.constexpr(64)  # channels in one block of the swizzled layout
@@ -29,7 +29,7 @@ class Shape(NamedTuple):
     consumers: gl.constexpr
     share_rows: gl.constexpr  # the consumers split the output's channels, too many for one, instead of the rows
     overlap: gl.constexpr  # a step's softmax runs during the previous step's product with V
-    packed_keys: gl.constexpr  # all sequences lie along one token axis
+    varlen_keys: gl.constexpr  # all sequences lie along one token axis
 
 
 class Ring(NamedTuple):
@@ -66,7 +66,7 @@ def new_ring(parts: gl.tuple, READERS: gl.constexpr) -> Ring:
 
 
 @gluon.jit
-def afresh(index: gl.tensor, count: gl.tensor) -> gl.tensor:
+def prevent_hoisting(index: gl.tensor, count: gl.tensor) -> gl.tensor:
     """`index` plus a zero made from a count. Addresses that it sees repeat, the compiler keeps, and spills."""
     return index + (count >> 31)
 
@@ -75,14 +75,14 @@ def afresh(index: gl.tensor, count: gl.tensor) -> gl.tensor:
 def wait_until_empty(ring: Ring, use: gl.tensor) -> gl.tensor:
     slots: gl.constexpr = ring.empty.shape[0]
     mbarrier.wait(ring.empty.index(use % slots), ((use // slots) & 1) ^ 1)
-    return afresh(0, use) if slots == 1 else use % slots
+    return prevent_hoisting(0, use) if slots == 1 else use % slots
 
 
 @gluon.jit
 def wait_until_full(ring: Ring, use: gl.tensor) -> gl.tensor:
     slots: gl.constexpr = ring.empty.shape[0]
     mbarrier.wait(ring.full.index(use % slots), (use // slots) & 1)
-    return afresh(0, use) if slots == 1 else use % slots
+    return prevent_hoisting(0, use) if slots == 1 else use % slots
 
 
 @gluon.jit

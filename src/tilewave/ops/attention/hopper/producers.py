@@ -5,11 +5,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
+from tilewave.kernels.addressing import clamp, row_start
 from tilewave.ops.attention.flash import Pages
 from tilewave.ops.attention.hopper.pipeline import COLUMNS, Ring, Shape, post, read, release, wait_until_empty
 from tilewave.ops.attention.jobs import PROGRAMS, TICKET, Batch, Job, Sequence, Work, find_job, item_count
-from tilewave.runtime.device import clamp, row_start
-from tilewave.runtime.gluon import barrier, tma_load, view
+from tilewave.runtime.compat.gluon import barrier, tma_load, view
 
 
 @gluon.jit
@@ -19,9 +19,12 @@ def _boxes(pages: Pages, job: Job, first_key: gl.tensor, shape: Shape) -> gl.tup
     for box in gl.static_range(shape.keys // shape.box):
         key = first_key + box * shape.box
         if pages is None:
-            place = (0 if shape.packed_keys else job.sequence.number, job.sequence.k_begin + key)
+            place = (0 if shape.varlen_keys else job.sequence.number, job.sequence.k_begin + key)
         else:
-            entry = row_start(pages.table, (job.sequence.number,)) + key // pages.size * pages.table.channel_stride
+            entry = (
+                row_start(pages.block_table, (job.sequence.number,))
+                + key // pages.size * pages.block_table.channel_stride
+            )
             seen = (key + shape.box > job.sequence.first_key) & (key < job.sequence.end_key)
             place = (clamp(gl.load(entry, seen, -1), -1, pages.count), key % pages.size)
         boxes = boxes + (place,)  # type: ignore[assignment]

@@ -11,8 +11,10 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from tilewave.runtime.buffer import FP8, Blocks, Buffer
-from tilewave.runtime.device import Rows, row_start, rows
+from tilewave.kernels.addressing import Rows, row_start, rows
+from tilewave.kernels.dequantize import permute_bytes
+from tilewave.kernels.pairs import BOTH, halves, masked, paired, rounded_pair, whole
+from tilewave.runtime.tensor_spec import FP8, QTensorSpec, TensorSpec
 
 KEY_LANES, VALUE_LANES = gl.constexpr(4), gl.constexpr(8)  # that share a row, as `mma` lays out its second operand
 
@@ -26,9 +28,9 @@ class Cache(NamedTuple):
     is_fp8: gl.constexpr
 
 
-def cache(buffer: Buffer) -> Any:
+def cache(buffer: TensorSpec) -> Any:
     """A Cache, or None unless the buffer holds codes of 4 or 8 bits, in rows that are aligned to 16 bytes."""
-    if isinstance(buffer, Blocks) and not buffer.format.high:
+    if isinstance(buffer, QTensorSpec) and not buffer.format.high:
         words, scales = buffer.planes["low"], buffer.planes["scales"]
         constants = buffer.format.bits, buffer.format.zero, buffer.format.has_offset, False
     elif buffer.dtype == FP8 and buffer.vector == 16:
@@ -67,30 +69,11 @@ def load(cache: Cache, place: gl.tuple, valid: gl.tensor, LANES: gl.constexpr, S
         return words, gl.load(row_start(cache.scales, place)[:, None] + lane * SIZE // (32 * LANES), valid[:, None], 0)
 
 
-@gluon.constexpr_function
-def _instruction(name: str, dtype: gl.dtype) -> str:
-    return f"{name}.{'bf16x2' if dtype == gl.bfloat16 else 'f16x2'} $0, $1, $2{', $3' * (name == 'fma.rn')};"
-
-
-@gluon.jit
-def _paired(NAME: gl.constexpr, dtype: gl.constexpr, a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
-    """Arithmetic on words that each hold two values."""
-    return gl.inline_asm_elementwise(_instruction(NAME, dtype), "=r,r,r,r", [a, b, c], gl.int32, True, 1)
-
-
-@gluon.jit
-def _masked(words: gl.tensor, MASK: gl.constexpr, others: gl.tensor) -> gl.tensor:
-    """`words & MASK | others`. Left to the compiler, two constants make that two instructions."""
-    return gl.inline_asm_elementwise(
-        "lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r", [words, MASK, others], gl.int32, True, 1
-    )
-
-
 @gluon.jit
 def _halves(a: gl.tensor, b: gl.tensor, HIGH: gl.constexpr) -> gl.tensor:
     """The low or the high half of `a`, then that of `b`."""
     choice: gl.constexpr = 0x7632 if HIGH else 0x5410
-    return gl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, choice], gl.int32, True, 1)
+    return permute_bytes(a, b, choice)
 
 
 @gluon.jit
@@ -100,7 +83,7 @@ def _factors(a: gl.tensor, b: gl.tensor, HIGH: gl.constexpr, dtype: gl.constexpr
     if dtype == gl.bfloat16:
         a = (a >> 16 * HIGH).to(gl.int16).to(gl.float16, bitcast=True).to(gl.float32)
         b = (b >> 16 * HIGH).to(gl.int16).to(gl.float16, bitcast=True).to(gl.float32)
-        return gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [a, b], gl.int32, True, 1)
+        return rounded_pair(a, b, dtype)
     else:
         return _halves(a, b, HIGH)
 
@@ -108,21 +91,20 @@ def _factors(a: gl.tensor, b: gl.tensor, HIGH: gl.constexpr, dtype: gl.constexpr
 @gluon.jit
 def _field(cache: Cache, words: gl.tensor, AT: gl.constexpr, factors: gl.tuple, dtype: gl.constexpr) -> gl.tensor:
     """Decode the code at bit AT of each half."""
-    BOTH: gl.constexpr = 0x10001
     IS_BF16: gl.constexpr = dtype == gl.bfloat16
-    WHOLE: gl.constexpr = 0x4300 if IS_BF16 else 0x6400  # the power of two whose last place is 1
+    WHOLE: gl.constexpr = whole(dtype)
     if cache.is_fp8:  # move the bits into place, then make up for the exponents' biases
         top = words << (8 - AT)
-        values = _masked(top, -0x7FFF8000, (top & (0x7F00 * BOTH)) >> (4 if IS_BF16 else 1))
-        return _paired("mul.rn", dtype, values, (0x7B80 if IS_BF16 else 0x5C00) * BOTH, 0)
+        values = masked(top, -0x7FFF8000, (top & (0x7F00 * BOTH)) >> (4 if IS_BF16 else 1))
+        return paired("mul.rn", dtype, values, (0x7B80 if IS_BF16 else 0x5C00) * BOTH, 0)
     else:
         codes = words >> AT
         if cache.bits == 8:  # the sign bit is worth -128
-            biased, bias = _masked(codes, 0x7F * BOTH, WHOLE * BOTH), _masked(codes, 0x80 * BOTH, WHOLE * BOTH)
+            biased, bias = masked(codes, 0x7F * BOTH, WHOLE * BOTH), masked(codes, 0x80 * BOTH, WHOLE * BOTH)
         else:
-            biased, bias = _masked(codes, 0xF * BOTH, WHOLE * BOTH), (WHOLE + cache.zero) * BOTH
-        levels = _paired("sub.rn", dtype, biased, bias, 0)
-        return _paired("fma.rn" if cache.has_offset else "mul.rn", dtype, levels, factors[0], factors[1])
+            biased, bias = masked(codes, 0xF * BOTH, WHOLE * BOTH), (WHOLE + cache.zero) * BOTH
+        levels = paired("sub.rn", dtype, biased, bias, 0)
+        return paired("fma.rn" if cache.has_offset else "mul.rn", dtype, levels, factors[0], factors[1])
 
 
 @gluon.jit
@@ -141,7 +123,7 @@ def _unpack(cache: Cache, words: gl.tensor, scales: gl.tuple, dtype: gl.constexp
             pairs, gl.join(_field(cache, words, 4, factors, dtype), _field(cache, words, 12, factors, dtype))
         )
     pairs = pairs.reshape(words.shape[0], words.shape[1], words.shape[2] * 16 // cache.bits)
-    return gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16)).to(dtype, bitcast=True)
+    return halves(pairs, dtype)
 
 
 @gluon.jit
@@ -169,6 +151,8 @@ def in_key_order(cache: Cache, q: gl.tensor) -> gl.tensor:
     """[row, channel] with its channels in the order of `keys`."""
     ROWS: gl.constexpr = q.shape[0]
     SIZE: gl.constexpr = q.shape[1]
+    if not cache.is_fp8:  # each 16 values are dealt in the order 0, 8, 1, 9
+        q = q.reshape(ROWS, SIZE // 16, 2, 8).permute(0, 1, 3, 2)
     if cache.bits == 4:  # a unit's second 16 values are in the high nibbles of its 16 bytes
         q = q.reshape(ROWS, SIZE // 32, 2, 16).permute(0, 1, 3, 2)
     by_half = q.reshape(ROWS, KEY_LANES, SIZE * cache.bits // 32 // KEY_LANES, 2, 16 // cache.bits)
@@ -183,4 +167,6 @@ def from_value_order(cache: Cache, summed: gl.tensor) -> gl.tensor:
     summed = summed.reshape(ROWS, SIZE // VALUE_LANES, VALUE_LANES).permute(0, 2, 1)
     if cache.bits == 4:
         summed = summed.reshape(ROWS, SIZE // 32, 16, 2).permute(0, 1, 3, 2)
+    if not cache.is_fp8:
+        summed = summed.reshape(ROWS, SIZE // 16, 8, 2).permute(0, 1, 3, 2)
     return summed.reshape(ROWS, SIZE)

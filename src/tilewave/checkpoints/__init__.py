@@ -1,0 +1,35 @@
+"""A model's files: their settings, tensors and tokenizer. Nothing here knows an architecture."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from tilewave.checkpoints import hub
+from tilewave.checkpoints.checkpoint import Checkpoint
+from tilewave.checkpoints.gguf import GgufCheckpoint
+from tilewave.checkpoints.random import RandomCheckpoint
+from tilewave.checkpoints.safetensors import SafetensorsCheckpoint
+from tilewave.errors import InvalidTypeError
+
+
+def find(source: object, mmap: bool | None = None) -> Checkpoint:
+    """Open a GGUF file, a folder, a Hugging Face id or `random:MODEL`. No weight is read yet."""
+    if not isinstance(source, str | os.PathLike):
+        raise InvalidTypeError(f"source is {type(source).__name__}; it must be a path or a Hugging Face id")
+    name = os.fsdecode(source)
+    # pathlib would raise for a name that is too long, and for the home of no user.
+    path = os.path.expanduser(name)  # noqa: PTH111
+    if mmap is None:
+        mmap = not torch.version.hip  # on ROCm, copying from mapped pages is reported to crawl
+    if os.path.isdir(path):  # noqa: PTH112
+        return SafetensorsCheckpoint(name, Path(path))
+    if os.path.exists(path) or name.lower().endswith(".gguf"):  # noqa: PTH110
+        return GgufCheckpoint(Path(path), mmap)
+    if name.startswith("random:"):
+        return RandomCheckpoint(name)
+    repository, colon, quant = name.partition(":")
+    names = hub.file_names(repository)
+    if colon or hub.has_only_gguf(names):
+        return GgufCheckpoint(hub.gguf_file(repository, names, quant if colon else None), mmap)
+    return SafetensorsCheckpoint(name, None)

@@ -1,0 +1,117 @@
+"""What every kind of checkpoint offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from tilewave.checkpoints.tokenizer import Tokenizer
+from tilewave.errors import ModelError, TilewaveError
+from tilewave.formats.qtensor import Stored
+from tilewave.formats.table import Format
+from tilewave.ops.rope import Rope
+from tilewave.runtime.arguments import integer, number, positive
+
+
+class TensorInfo(NamedTuple):
+    shape: list[int]
+    format: Format | None  # None for a type that holds no weights, such as an integer
+
+
+class GgufRope(NamedTuple):
+    """What no key of a GGUF file says about its rotary embedding."""
+
+    mode: str
+    yarn: Mapping[str, float] = MappingProxyType({})  # further settings, by transformers' names
+
+
+class Checkpoint(ABC):
+    """Settings and tensors go by transformers' names, whatever the files call them.
+
+    Where GGUF has a key of its own for a setting, an architecture gives both names, and the first that is there counts.
+    """
+
+    description: str
+    settings: Mapping[str, Any]  # as in config.json
+    settings_file: str  # for messages
+    is_gguf = False
+    assumed: Mapping[str, Any] = MappingProxyType({})  # an architecture's defaults for the settings
+
+    @property
+    @abstractmethod
+    def tensors(self) -> Mapping[str, TensorInfo]:
+        """Every tensor in the files. They are fetched first, if they must be."""
+
+    @abstractmethod
+    def read(self, name: str, device: torch.device) -> Stored: ...
+
+    @abstractmethod
+    def tokenizer(self) -> Tokenizer: ...
+
+    @abstractmethod
+    def rename(self, names: Mapping[str, str]) -> None:
+        """Give tensors the names that the shared layers ask for. Each key is a part of a name in the files."""
+
+    def info(self, name: str, shape: list[int]) -> TensorInfo | None:
+        """The tensor that an architecture asks for, expecting it to have `shape`."""
+        return self.tensors.get(name)
+
+    def rope(self, head_size: int, length: int, gguf: GgufRope, layer_type: str | None) -> Rope:
+        """The rotary embedding at `length` tokens. In text, all axes of a position are equal, so it has one."""
+        settings = {**self.assumed, **self.settings, "head_dim": head_size}
+        spec = Rope.from_config(settings, seq_len=length, layer_type=layer_type)
+        return replace(spec, mode="neox", sections=None) if spec.sections else spec
+
+    def unused_settings(self) -> list[str]:
+        """Those that describe the model's arithmetic, and that nothing has read."""
+        return []
+
+    def get(self, *keys: str, default: Any = None) -> Any:
+        values = [*map(self._setting, keys), *map(self.assumed.get, keys)]
+        value = next((value for value in values if value is not None), default)
+        return value.tolist() if isinstance(value, np.ndarray) else value
+
+    def size(self, *keys: str, default: int | None = None, most: int = 2**31, layer: int | None = None) -> int:
+        """A count, for which 0 means the `default`. With a `layer`, the file may list one for each."""
+        value = self.get(*keys)
+        with self.reading_settings():
+            if isinstance(value, list) and layer is not None:
+                value = value[layer] if layer < len(value) else None
+            unset = value is None or (type(value) is int and not value)
+            if unset and default is None:
+                raise ValueError(f"{self._named(keys)} is missing")
+            return integer(self._named(keys), default if unset else value, least=0 if default == 0 else 1, most=most)
+
+    def factor(self, *keys: str, default: float) -> float:
+        """A number above 0, or else the `default` itself."""
+        with self.reading_settings():
+            value = number(self._named(keys), self.get(*keys, default=default))
+            return value if value == default else positive(self._named(keys), value)
+
+    def expect(self, key: str, *allowed: Any) -> None:
+        """Refuse a setting that changes the arithmetic in a way that tilewave lacks."""
+        if (value := self.get(key)) is not None and value not in allowed:
+            runs = " or ".join(map(repr, allowed))
+            raise ModelError(f"{self.settings_file}: {key} is {value!r:.40}; tilewave runs {runs}")
+
+    def _setting(self, key: str) -> Any:
+        return self.settings.get(key)
+
+    def _named(self, keys: tuple[str, ...]) -> str:
+        """A setting's key as the file has it."""
+        return keys[0]
+
+    @contextmanager
+    def reading_settings(self) -> Iterator[None]:
+        """Blame the file for whatever goes wrong in this block."""
+        try:
+            yield
+        except ModelError:
+            raise
+        except (TilewaveError, TypeError, ValueError, AttributeError, LookupError, ArithmeticError) as error:
+            raise ModelError(f"{self.settings_file}: {error}") from None

@@ -1,0 +1,156 @@
+"""A model in GGUF: one file or its shards."""
+
+import os
+import re
+from collections.abc import Mapping
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from tilewave.checkpoints.checkpoint import Checkpoint, GgufRope, TensorInfo
+from tilewave.checkpoints.gguf import header, vocabulary
+from tilewave.checkpoints.gguf.names import SAMPLING, SETTINGS, TENSORS, renamed
+from tilewave.checkpoints.tokenizer import Tokenizer
+from tilewave.errors import ModelError
+from tilewave.formats.qtensor import QTensor
+from tilewave.ops.rope import Rope
+from tilewave.ops.rope.config import yarn_fields
+
+_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+_FREQUENCY_FACTORS = "rope_freqs.weight"
+_YARN = {"beta_fast": "beta_fast", "beta_slow": "beta_slow", "truncate": "truncate", "attn_factor": "attention_factor"}
+# These repeat what the tensors' shapes say, or only describe the training, or only matter for images.
+_REDUNDANT = (
+    *("vocab_size", "attention.value_length", "attention.value_length_swa", "rope.scaling.finetuned"),
+    *("rope.dimension_sections", "n_deepstack_layers"),
+)
+
+
+class GgufCheckpoint(Checkpoint):
+    is_gguf = True
+
+    def __init__(self, path: Path, mmap: bool) -> None:
+        self._mmap = mmap
+        self.description = self.settings_file = str(path)
+        self.metadata, entries = _read_shards(path)
+        self._stored = entries
+        self._names: Mapping[str, str] = {}
+        architecture = self.metadata.get("general.architecture")
+        prefix = f"{architecture}."
+        self._own = {key.removeprefix(prefix): value for key, value in self.metadata.items() if key.startswith(prefix)}
+        self._used = set(_REDUNDANT)
+
+        settings = {theirs: self.key(ours) for ours, theirs in SETTINGS.items() if ours in self._own}
+        settings["model_type"] = architecture
+        settings["tie_word_embeddings"] = "output.weight" not in entries
+        if embeddings := entries.get("token_embd.weight"):
+            settings["vocab_size"] = embeddings.shape[0]
+        elif isinstance(architecture, str):
+            raise ModelError(f"{path} is no language model, or is damaged: the tensor token_embd.weight is missing")
+        if any(entry.format.name == "bf16" for entry in entries.values()):
+            settings["dtype"] = "bfloat16"
+        self.settings = settings
+
+    def _named(self, keys: tuple[str, ...]) -> str:
+        return next((own for own, setting in SETTINGS.items() if setting == keys[-1]), keys[-1])
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        self._names = names
+        for derived in ("_entries", "tensors"):
+            vars(self).pop(derived, None)
+
+    @cached_property
+    def _entries(self) -> dict[str, header.Entry]:
+        table = {**TENSORS, **self._names}
+        entries = {renamed(name, table): entry for name, entry in self._stored.items()}
+        if len(entries) < len(self._stored):
+            raise ModelError(f"{self.description} has two tensors for one weight")
+        return entries
+
+    def _setting(self, key: str) -> Any:
+        return self.settings.get(key, self.key(key))
+
+    def key(self, name: str, default: Any = None) -> Any:
+        """The value of one of the architecture's own keys, such as `rope.freq_base`."""
+        self._used.add(name)
+        return self._own.get(name, default)
+
+    def unused_settings(self) -> list[str]:
+        # A key that is off asks for nothing, except for the one that is on by default.
+        unread = (name for name in self._own if name not in self._used)
+        return sorted(name for name in unread if not np.array_equal(self._own[name], name == "attention.causal"))
+
+    @cached_property
+    def tensors(self) -> dict[str, TensorInfo]:
+        weights = (item for item in self._entries.items() if item[0] != _FREQUENCY_FACTORS)
+        return {name: TensorInfo(entry.shape, entry.format) for name, entry in weights}
+
+    def read(self, name: str, device: torch.device) -> QTensor:
+        entry = self._entries[name]
+        raw: Any
+        try:
+            if self._mmap:  # a map of this tensor alone, so that its pages are let go after it
+                raw = np.memmap(entry.path, np.uint8, "c", entry.start, entry.size)
+            else:
+                raw = np.fromfile(entry.path, np.uint8, entry.size, offset=entry.start)
+            return QTensor.from_ggml(torch.from_numpy(raw).to(device), entry.format.name, entry.shape)
+        except (OSError, ValueError) as error:
+            raise ModelError(f"{name} cannot be read from {entry.path}: {error}") from None
+
+    def tokenizer(self) -> Tokenizer:
+        present = self.metadata.get("tokenizer.ggml.model", "none") not in ("none", "no_vocab")
+        if present:
+            vocabulary.check(self.metadata, self.description)
+        build = partial(vocabulary.build, self.metadata) if present else None
+        stored = {name: self.metadata.get(f"general.sampling.{key}") for key, name in SAMPLING.items()}
+        sampling = {name: value for name, value in stored.items() if value is not None}
+        ends = vocabulary.stop_tokens(self.metadata)
+        return Tokenizer(self.description, build, ends, chats_need_start=True, sampling=sampling)
+
+    def rope(self, head_size: int, length: int, gguf: GgufRope, layer_type: str | None) -> Rope:
+        if layer_type == "sliding_attention":  # which is never scaled
+            dims, base = self.key("rope.dimension_count_swa", head_size), self.key("rope.freq_base_swa", 10000.0)
+            return Rope(dims, mode=gguf.mode, base=base)
+        scaling = self.key("rope.scaling.type", "linear")
+        if scaling not in ("none", "linear", "yarn"):
+            raise ValueError(f"the RoPE scaling is {scaling!r:.40}; tilewave reads none, linear and yarn from GGUF")
+        stretch = self.key("rope.scaling.factor") or self.key("rope.scale_linear") or 1.0
+        original = self.key("rope.scaling.original_context_length") or self.size(
+            "max_position_embeddings", default=2048
+        )
+        fields: dict[str, Any] = {"freq_scale": 1.0 if scaling == "none" else 1 / stretch, "attn_factor": 1.0}
+        if scaling == "yarn":
+            stored = {theirs: self.key(f"rope.scaling.yarn_{ours}") for ours, theirs in _YARN.items()}
+            given = {name: value for name, value in stored.items() if value is not None}
+            fields = yarn_fields({**gguf.yarn, **given}, original, stretch)
+        fields["attn_factor"] *= self.key("rope.scaling.attn_factor", 1.0)
+        if factors := self._entries.get(_FREQUENCY_FACTORS):
+            if factors.size > 2**16:
+                raise ValueError(f"{_FREQUENCY_FACTORS} has shape {factors.shape}; it must hold one factor a pair")
+            fields["freq_factors"] = self.read(_FREQUENCY_FACTORS, torch.device("cpu")).dequantize().tolist()
+        dims, base = self.key("rope.dimension_count", head_size), self.key("rope.freq_base", 10000.0)
+        return Rope(dims, mode=gguf.mode, base=base, **fields)
+
+
+def _read_shards(path: Path) -> tuple[dict[str, Any], dict[str, header.Entry]]:
+    """The first shard's metadata, and the tensors of all."""
+    shard = _SHARD.fullmatch(path.name)
+    count = int(shard[2]) if shard else 0
+    paths = [path]
+    if shard and count:
+        paths = [path.with_name(f"{shard[1]}-{n:05}-of-{count:05}.gguf") for n in range(1, count + 1)]
+    for own in paths:
+        if not os.path.isfile(own):  # noqa: PTH113 (pathlib raises for a name that is too long)
+            raise ModelError(f"{own} is missing" + (f": the model has {count} shards" if count else ""))
+    metadata, entries = header.read(paths[0])
+    if (declared := str(metadata.get("split.count", 0))) not in ("0", str(len(paths))):
+        raise ModelError(f"{path} is one of {declared:.9} shards; name them NAME-00001-of-0000N.gguf and so on")
+    for own in paths[1:]:
+        more = header.read(own)[1]
+        if repeated := entries.keys() & more.keys():
+            raise ModelError(f"the tensor {min(repeated)!r:.80} stands in {own} and in another shard")
+        entries |= more
+    return metadata, entries

@@ -1,0 +1,176 @@
+"""A safetensors checkpoint, on disk or on Hugging Face.
+
+Only JSON, text and safetensors files are fetched or opened, so no code or pickle of a model ever runs.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from tilewave.checkpoints.checkpoint import Checkpoint, TensorInfo
+from tilewave.checkpoints.hub import download
+from tilewave.checkpoints.tokenizer import Tokenizer
+from tilewave.errors import ModelError
+from tilewave.formats.qtensor import QTensor, Stored
+from tilewave.formats.table import named
+
+MAX_JSON_BYTES = 2**26
+_DESCRIPTIONS = ["config.json", "generation_config.json", "model.safetensors.index.json"]
+_TOKENIZER = ["tokenizer*.json", "tokenizer.model", "*_tokens*.json", "vocab.json", "merges.txt", "*.jinja"]
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_WEIGHT_TYPES = ("F16", "BF16", "F32")
+_TEXT_PART = re.compile(r"^(?:model\.)?language_model\.(?:model\.|(?=lm_head))?")
+_OTHER_PARTS = re.compile(
+    r"(?:model\.)?(?:visual|(?:vision|audio)_tower|multi_modal_projector|embed_(?:vision|audio))\."
+)
+
+
+class SafetensorsCheckpoint(Checkpoint):
+    settings_file = "config.json"
+
+    def __init__(self, source: str, folder: Path | None) -> None:
+        """With no folder, `source` is a repository."""
+        self._repository = None if folder else source
+        self.folder = folder or download(source, _DESCRIPTIONS)
+        if not (self.folder / "config.json").exists():
+            hint = f"{source}:Q4_K_M or the like" if self._repository else "the file itself"
+            raise ModelError(f"{source} has no config.json; for a GGUF model, give {hint}")
+        self.description = source
+        self.settings = self.read_json("config.json")
+        self._end_tokens = self.settings.get("eos_token_id")
+        self._names: Mapping[str, str] = {}
+        self._text_only = False
+        quantization = self.settings.get("quantization_config")
+        if quantization and not (isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4"):
+            raise ModelError("the weights are quantized; tilewave reads float16, bfloat16, float32 and MXFP4 weights")
+
+    def keep_text_part(self, model_type: str) -> None:
+        """From here on it is the language model of a multimodal checkpoint, without the parts for images and sound."""
+        outer = dict(self.settings)
+        text = outer.pop("text_config", None) or {}
+        self.settings = outer | {key: value for key, value in text.items() if value is not None or key not in outer}
+        if outer.get("tie_word_embeddings"):
+            self.settings = {**self.settings, "tie_word_embeddings": True}
+        self.settings = {**self.settings, "model_type": model_type}
+        self._text_only = True
+        self.rename(self._names)
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        self._names = names
+        for derived in ("_stored_names", "tensors"):
+            vars(self).pop(derived, None)
+
+    def read_json(self, name: str, *, required: bool = True) -> dict[str, Any]:
+        path = self.folder / name
+        if not required and not path.exists():
+            return {}
+        try:
+            if path.stat().st_size > MAX_JSON_BYTES:
+                raise ValueError(f"it is larger than {MAX_JSON_BYTES} bytes")
+            values = json.loads(path.read_bytes())
+        except (OSError, ValueError, RecursionError) as error:
+            raise ModelError(f"{path} cannot be read: {getattr(error, 'strerror', error)}") from None
+        if not isinstance(values, dict):
+            raise ModelError(f"{path} must hold a JSON object")
+        return values
+
+    @cached_property
+    def _homes(self) -> dict[str, Any]:
+        """Fetch and open the weights. Returns each tensor's file."""
+        index = self.read_json("model.safetensors.index.json", required=False).get("weight_map")
+        names = sorted(set(map(str, index.values()))) if isinstance(index, dict) else ["model.safetensors"]
+        for name in names:
+            if Path(name).name != name or not name.endswith(".safetensors"):
+                raise ModelError(f"the weight index lists {name!r}, which is no safetensors file in the model's folder")
+        if self._repository:
+            self.folder = download(self._repository, [*_DESCRIPTIONS, *_TOKENIZER, *names])
+        homes: dict[str, Any] = {}
+        for path in (self.folder / name for name in names):
+            if not path.is_file():
+                raise ModelError(
+                    f"{path} is missing; tilewave reads safetensors weights, and never pickles such as .bin"
+                )
+            try:
+                file = safe_open(path, "pt")
+            except (SafetensorError, OSError) as error:
+                raise ModelError(f"{path} is damaged or cut short: {error}") from None
+            if repeated := homes.keys() & file.keys():
+                raise ModelError(f"{min(repeated)} stands in {path} and in another shard")
+            homes |= dict.fromkeys(file.keys(), file)
+        return homes
+
+    @cached_property
+    def _stored_names(self) -> dict[str, str]:
+        """MXFP4 weights are two tensors, NAME_blocks and NAME_scales. The first stands for both."""
+        names: dict[str, str] = {}
+        for stored in self._homes:
+            if self._text_only and _OTHER_PARTS.match(stored):
+                continue
+            if stored.endswith("_scales") and self._is_mxfp4(stored.removesuffix("_scales") + "_blocks"):
+                continue
+            name = stored.removesuffix("_blocks") if self._is_mxfp4(stored) else stored
+            if self._text_only:
+                name = _TEXT_PART.sub("" if "lm_head" in name else "model.", name)
+            for old, new in self._names.items():
+                name = f".{name}.".replace(f".{old}.", f".{new}.")[1:-1]
+            if names.setdefault(name, stored) != stored:
+                raise ModelError(f"{self.description} has two tensors for one weight: {names[name]} and {stored}")
+        return names
+
+    def _header(self, stored: str) -> tuple[str, list[int]]:
+        header = self._homes[stored].get_slice(stored)
+        return header.get_dtype(), header.get_shape()
+
+    def _is_mxfp4(self, stored: str) -> bool:
+        if not stored.endswith("_blocks") or not {stored, _scales_of(stored)} <= self._homes.keys():
+            return False
+        stored_as, shape = self._header(_scales_of(stored))
+        return stored_as == "U8" and len(shape) > 1 and self._header(stored) == ("U8", [*shape, 16])
+
+    @cached_property
+    def tensors(self) -> dict[str, TensorInfo]:
+        tensors = {}
+        for name, stored in self._stored_names.items():
+            stored_as, shape = self._header(stored)
+            if self._is_mxfp4(stored):
+                tensors[name] = TensorInfo([*shape[:-2], 32 * shape[-2]], named("mxfp4"))
+            else:
+                tensors[name] = TensorInfo(shape, named(stored_as) if stored_as in _WEIGHT_TYPES else None)
+        return tensors
+
+    def read(self, name: str, device: torch.device) -> Stored:
+        stored = self._stored_names[name]
+        values = self._homes[stored].get_tensor(stored).to(device, copy=True)  # no longer a view of the mapped file
+        if not self._is_mxfp4(stored):
+            return values
+        # Here a byte holds two neighbours, and in ggml values j and j + 16.
+        codes = torch.stack([values & 15, values >> 4], -1).flatten(-2)
+        scales = self._homes[_scales_of(stored)].get_tensor(_scales_of(stored)).to(device)
+        blocks = torch.cat([scales[..., None], codes[..., :16] | codes[..., 16:] << 4], -1)
+        return QTensor.from_ggml(blocks, "mxfp4", self.tensors[name].shape)
+
+    def tokenizer(self) -> Tokenizer:
+        declared = [self.settings, self.read_json("generation_config.json", required=False)]
+        present = any((self.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+        build = partial(_load_tokenizer, self.folder) if present else None
+        ends, generation = [self._end_tokens, *(own.get("eos_token_id") for own in declared)], declared[1]
+        sampling = {name: generation[name] for name in _SAMPLING if generation.get(name) is not None}
+        if generation.get("do_sample") is False:
+            sampling["temperature"] = 0.0
+        return Tokenizer(self.description, build, ends, sampling=sampling)
+
+
+def _scales_of(blocks: str) -> str:
+    return blocks.removesuffix("_blocks") + "_scales"
+
+
+def _load_tokenizer(folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)

@@ -1,0 +1,168 @@
+"""Text to tokens and back, with transformers' tokenizers."""
+
+import json
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from tilewave.checkpoints import chat
+from tilewave.checkpoints.chat import Message
+from tilewave.errors import InvalidValueError, ModelError
+
+# Control tokens that stay in a reply, which could not be told into thinking, calls and answer without them.
+_HARMONY_MARKS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
+_GEMMA_MARKS = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>')
+
+
+class Tokenizer:
+    """Loaded on first use: transformers takes seconds to import, and token ids need no tokenizer.
+
+    `build` is None for a model that has none. Its prompts are token ids, and its text is their numbers.
+    """
+
+    def __init__(
+        self,
+        owner: str,
+        build: Callable[[], Any] | None,
+        end_tokens: list[Any],
+        *,
+        chats_need_start: bool = False,
+        sampling: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.sampling = dict(sampling or {})  # the settings that the model's files recommend
+        self._owner = owner
+        self._build = build
+        self._end_tokens = end_tokens
+        self._chats_need_start = chats_need_start  # even where the template leaves it out, as in llama.cpp
+        self._loading = threading.Lock()
+        self._loaded: Any = None
+        self._without_marks: dict[str, Any] = {}
+
+    @property
+    def _tokenizer(self) -> Any:
+        if self._build is None:
+            raise ModelError(f"{self._owner} has no tokenizer, so the model takes only token ids")
+        with self._loading:
+            try:
+                if self._loaded is None:
+                    self._loaded = self._build()
+            except Exception as error:  # the tokenizers library raises plain Exceptions
+                cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
+                raise ModelError(f"the tokenizer of {self._owner} cannot be read: {cause}") from None
+        return self._loaded
+
+    @cached_property
+    def stop_tokens(self) -> frozenset[int]:
+        declared = [*self._end_tokens, self._tokenizer.eos_token_id if self._build else None]
+        lists = (ids if isinstance(ids, list) else [ids] for ids in declared)
+        return frozenset(token for ids in lists for token in ids if isinstance(token, int))
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._build is not None and bool(self._tokenizer.chat_template)
+
+    @property
+    def chat_template(self) -> str:
+        return str(self._tokenizer.chat_template) if self.has_chat_template else ""
+
+    @property
+    def of_transformers(self) -> Any:
+        return self._tokenizer
+
+    def encode(self, text: str, *, special: bool = True) -> list[int]:
+        tokens = self._tokenizer.encode(_valid(text), add_special_tokens=special, verbose=False)
+        return tokens if tokens or not special else self._empty_prompt()
+
+    def encode_chat(
+        self, messages: Sequence[Message], tools: Sequence[Any] | None, template_args: Mapping[str, Any] | None
+    ) -> list[int]:
+        turns = [chat.normalized(message) for message in messages]
+        text = _valid(chat.render(self._tokenizer, turns, tools, template_args))
+        mark = chat.unused_mark(text)
+        marked = [chat.with_marked_controls(turn, self._controls, mark) for turn in turns]
+        if marked == turns:
+            tokens = self.encode(text, special=False)
+        else:
+            text = chat.render(self._tokenizer, marked, tools, template_args)
+            tokens = self._dropping(mark).encode(text, add_special_tokens=False).ids
+        if self._chats_need_start and tokens[: len(self.start)] != self.start:
+            tokens = self.start + tokens
+        return tokens or self._empty_prompt()
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The inverse of `encode`: control tokens are spelled out, but not the start token that it adds."""
+        if self._build is None:
+            return " ".join(map(str, tokens))
+        started = list(tokens[: len(self.start)]) == self.start
+        text = self._text(tokens[len(self.start) :] if started else tokens)
+        return text.removeprefix(self._prefix)
+
+    def continuation(self, tokens: Sequence[int], shown: Sequence[str] = ()) -> str:
+        """The text that tokens add to a reply, with those control tokens `shown`."""
+        if self._build is None:
+            return "".join(f" {token}" for token in tokens)
+        anchor, anchors_text = self._anchor  # a decoder treats a text's first token apart, so another goes first
+        spoken = (token for token in tokens if token not in self._silent or self._silent[token] in shown)
+        return self._text([*anchor, *spoken])[len(anchors_text) :]
+
+    def _text(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+
+    def _empty_prompt(self) -> list[int]:
+        if self._tokenizer.bos_token_id is None:
+            raise InvalidValueError("prompt is empty, and this model has no token to begin with")
+        return [self._tokenizer.bos_token_id]
+
+    @cached_property
+    def _anchor(self) -> tuple[list[int], str]:
+        tokens = self.encode("a", special=False)
+        return tokens, self._text(tokens)
+
+    @cached_property
+    def _prefix(self) -> str:
+        """The space that SentencePiece puts before a text, if the decoder leaves it there."""
+        return " " * self._anchor[1].startswith(" ")
+
+    @cached_property
+    def start(self) -> list[int]:
+        """The start token, if strings get one."""
+        start = [self._tokenizer.bos_token_id]
+        return start if self._tokenizer.encode("a")[:1] == start else []
+
+    @cached_property
+    def _silent(self) -> dict[int, str]:
+        """The control tokens that add no text to a reply."""
+        added = self._tokenizer.added_tokens_decoder.items()
+        special = {token.content: number for number, token in added if token.special}
+        shown = _GEMMA_MARKS + _HARMONY_MARKS * ("<|channel|>" in special)
+        return {number: text for text, number in special.items() if text not in shown}
+
+    @cached_property
+    def _controls(self) -> list[str]:
+        added = self._tokenizer.added_tokens_decoder.items()
+        return [token.content for number, token in added if token.special or number in self.stop_tokens]
+
+    def _dropping(self, mark: str) -> Any:
+        """A copy of the tokenizer that finds control tokens first, and then drops `mark` from the text between them."""
+        if mark not in self._without_marks:
+            import tokenizers
+
+            if not hasattr(self._tokenizer, "backend_tokenizer"):
+                raise InvalidValueError("a message holds a control token, which this tokenizer cannot keep as text")
+            saved = json.loads(self._tokenizer.backend_tokenizer.to_str())
+            for token in saved["added_tokens"]:
+                token["normalized"] &= token["content"] not in self._controls
+            drop = {"type": "Replace", "pattern": {"String": mark}, "content": ""}
+            saved["normalizer"] = {"type": "Sequence", "normalizers": [drop, *filter(None, [saved["normalizer"]])]}
+            copy = tokenizers.Tokenizer.from_str(json.dumps(saved | {"truncation": None, "padding": None}))
+            self._without_marks = {mark: copy}
+        return self._without_marks[mark]
+
+
+def _valid(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidValueError(f"prompt is not valid Unicode at character {error.start}; is it UTF-8?") from None
+    return text

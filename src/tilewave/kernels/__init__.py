@@ -1,0 +1,1 @@
+"""Device functions that the ops' kernels share."""

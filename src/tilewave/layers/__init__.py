@@ -1,0 +1,1 @@
+"""The parts that architectures are made of. Each is a frozen record of its weights, with a `load` and a call."""

@@ -1,0 +1,124 @@
+"""Causal self-attention over the paged cache."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from tilewave.checkpoints.weights import WeightLoader
+from tilewave.formats.qtensor import values_of
+from tilewave.layers.batch import Batch
+from tilewave.layers.cache import Cache, CacheSpec, PagedKV
+from tilewave.layers.config import Config, Heads
+from tilewave.layers.linear import Linear
+from tilewave.layers.norm import Normed, RmsNorm
+from tilewave.ops.attention import layer_attention, plain
+from tilewave.ops.cache import layer_rope_and_write_kv, write_kv
+from tilewave.ops.rope import rope_by_table
+from tilewave.runtime.dispatch import portable
+
+
+@dataclass(frozen=True)
+class Attention:
+    heads: Heads
+    qkv: Linear
+    q_norm: RmsNorm | None  # of each head
+    k_norm: RmsNorm | None
+    output: Linear
+    window: int | None  # the keys that a query sees, if that is limited
+    scale: float | None
+    sinks: Tensor | None
+    backend: str | None
+
+    @classmethod
+    def load(
+        cls,
+        weights: WeightLoader,
+        config: Config,
+        heads: Heads,
+        *,
+        window: int | None = None,
+        scale: float | None = None,
+        qkv_bias: bool = False,
+        qk_norm: bool = False,
+        sinks: bool = False,
+        projected_heads: dict[str, int] | None = None,
+    ) -> Self:
+        """`projected_heads` is for a subclass whose projections are not just Q, K and V."""
+        counts = projected_heads or {"q_proj": heads.count, "k_proj": heads.kv_count, "v_proj": heads.kv_count}
+        parts = {name: count * heads.size for name, count in counts.items()}
+        if weights.has("qkv_proj.weight"):
+            parts = {"qkv_proj": sum(parts.values())}
+        qkv = Linear.load(weights, parts, config.hidden_size, bias=qkv_bias)
+        q_norm = RmsNorm.load(weights / "q_norm", config, heads.size) if qk_norm else None
+        k_norm = RmsNorm.load(weights / "k_norm", config, heads.size) if qk_norm and "k_proj" in counts else None
+        output = Linear.load(weights, {"o_proj": config.hidden_size}, heads.count * heads.size)
+        logits = weights.tensor("sinks", heads.count, dtype=torch.float32) if sinks else None
+        heads.rotary.place(weights.device)
+        return cls(heads, qkv, q_norm, k_norm, output, window, scale, logits, weights.backend)
+
+    @property
+    def cache_spec(self) -> CacheSpec:
+        return PagedKV(self.heads.count, self.heads.kv_count, self.heads.size, self.heads.rotary, self.window)
+
+    def __call__(self, x: Normed, batch: Batch, cache: Cache, residual: Tensor | None = None) -> Tensor:
+        q, k, v = self.project(x, self.heads.count, self.heads.kv_count, self.heads.kv_count)
+        q = self.rotate_and_store(q, k, v, batch, cache)
+        return self.output(self.attend(q, batch, cache).flatten(1), residual=residual)
+
+    def project(self, x: Normed, *counts: int) -> tuple[Tensor, ...]:
+        """[T, heads, D] for each count of heads."""
+        return self.qkv(x).unflatten(1, (-1, self.heads.size)).split_with_sizes(counts, 1)
+
+    def rotate_and_store(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, cache: Cache) -> Tensor:
+        """Write K and V to the cache, and return Q as `attend` takes it."""
+        rotary, backend, slots = self.heads.rotary, portable(self.backend), cache.pages(batch).slots
+        if cache.v_hadamard is not None:
+            v = v @ cache.v_hadamard
+        if cache.k_hadamard is not None:
+            write_kv(self.rotate(k, self.k_norm, batch, cache), v, cache.k, cache.v, slots, backend=backend)
+            return self.rotate(q, self.q_norm, batch, cache)
+        norms = (self.q_norm.weight, self.k_norm.weight) if self.q_norm and self.k_norm else None
+        epsilon = self.q_norm.epsilon if self.q_norm else 0.0
+        return layer_rope_and_write_kv(
+            q, k, v, batch.positions, rotary.spec, cache.k, cache.v, slots,
+            table=rotary.table(batch), norms=norms, epsilon=epsilon, backend=backend,
+        )  # fmt: skip
+
+    def rotate(self, x: Tensor, norm: RmsNorm | None, batch: Batch, cache: Cache) -> Tensor:
+        """Q or K by itself."""
+        rotary, x = self.heads.rotary, norm.apply(x) if norm else x
+        x = rope_by_table(x, batch.positions, rotary.spec, rotary.table(batch), portable(self.backend))
+        return x if cache.k_hadamard is None else x @ cache.k_hadamard
+
+    def attend(self, q: Tensor, batch: Batch, cache: Cache) -> Tensor:
+        return attend(q, batch, cache, window=self.window, scale=self.scale, sinks=self.sinks, backend=self.backend)
+
+
+def attend(
+    q: Tensor,
+    batch: Batch,
+    cache: Cache,
+    *,
+    window: int | None = None,
+    scale: float | None,
+    sinks: Tensor | None = None,
+    backend: str | None,
+) -> Tensor:
+    """[T, heads, D] -> [T, heads, Dv], once the step's keys are in the cache."""
+    queries, table = q.to(cache.format.dtype), cache.pages(batch).block_table
+    if cache.format.plain_attention:
+        pages = table[0].clamp(0, len(cache.k) - 1)  # past the sequence's end they may be anything
+        keys, values = (values_of(own[pages], queries.dtype).flatten(0, 1)[None] for own in (cache.k, cache.v))
+        out = plain.attend(queries[None], keys, values, batch.positions, window, scale, sinks)[0]
+    else:
+        out = layer_attention(
+            queries, cache.k, cache.v, table, batch.seq_lens, batch.cu_seqlens,
+            window=(window - 1 if window else -1, 0),
+            scale=scale,
+            sinks=sinks,
+            schedule=batch.schedules.setdefault((window, q.shape, cache.v.shape[2:]), {}),
+            backend=backend,
+        )  # fmt: skip
+    return out.to(q.dtype) if cache.v_hadamard is None else out.to(q.dtype) @ cache.v_hadamard

@@ -1,0 +1,136 @@
+"""The stack of blocks between the embeddings and the logits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+import torch
+from torch import Tensor
+
+from tilewave.checkpoints.weights import WeightLoader
+from tilewave.formats.qtensor import Stored
+from tilewave.layers.attention import Attention
+from tilewave.layers.batch import Batch
+from tilewave.layers.cache import CacheSpec
+from tilewave.layers.config import Config
+from tilewave.layers.linear import Linear
+from tilewave.layers.mlp import Mlp
+from tilewave.layers.norm import Normed, RmsNorm
+from tilewave.ops.embed import embed
+from tilewave.runtime.dispatch import portable
+
+
+class Mixer(Protocol):
+    """The part of a block that looks at other tokens. It returns its output plus `residual`, which it fuses.
+
+    Its `cache` is what its `cache_spec` asks for.
+    """
+
+    @property
+    def cache_spec(self) -> CacheSpec: ...
+
+    def __call__(self, x: Normed, batch: Batch, cache: Any, residual: Tensor | None = None) -> Tensor: ...
+
+
+class FeedForward(Protocol):
+    def __call__(self, x: Normed, residual: Tensor | None = None) -> Tensor: ...
+
+
+class Layer(Protocol):
+    """A `Block`, or an architecture's own kind of one."""
+
+    @property
+    def cache_spec(self) -> CacheSpec: ...
+
+    def __call__(self, x: Tensor, batch: Batch, cache: Any) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Block:
+    mixer_norm: RmsNorm
+    mixer: Mixer
+    mlp_norm: RmsNorm
+    mlp: FeedForward
+
+    @classmethod
+    def load(cls, weights: WeightLoader, config: Config, mixer: Mixer, mlp: FeedForward | None = None) -> Self:
+        return cls(
+            RmsNorm.load(weights / "input_layernorm", config),
+            mixer,
+            RmsNorm.load(weights / "post_attention_layernorm", config),
+            mlp or Mlp.load(weights / "mlp", config),
+        )
+
+    @property
+    def cache_spec(self) -> CacheSpec:
+        return self.mixer.cache_spec
+
+    def __call__(self, x: Tensor, batch: Batch, cache: Any) -> Tensor:
+        x = self.mixer(self.mixer_norm(x), batch, cache, residual=x)
+        return self.mlp(self.mlp_norm(x), residual=x)
+
+
+@dataclass(frozen=True)
+class Decoder:
+    config: Config
+    embeddings: Stored
+    prologue: Callable[[Tensor, Batch], Tensor] | None  # between the embeddings and the first block
+    blocks: list[Layer]
+    norm: Callable[[Tensor], Tensor | Normed]
+    head: Linear
+    epilogue: Callable[[Tensor], Tensor] | None  # of the logits
+    device: torch.device
+    dtype: torch.dtype
+    backend: str | None
+
+    @classmethod
+    def load(
+        cls,
+        weights: WeightLoader,
+        config: Config,
+        load_block: Callable[[WeightLoader, int], Layer],
+        *,
+        prologue: Callable[[Tensor, Batch], Tensor] | None = None,
+        norm: Callable[[Tensor], Tensor] | None = None,
+        epilogue: Callable[[Tensor], Tensor] | None = None,
+    ) -> Self:
+        (embeddings,) = weights.matrices({"model.embed_tokens.weight": config.vocab_size}, config.hidden_size)
+        blocks = [load_block(weights / "model.layers" / index, index) for index in range(config.layers)]
+        weights.skip(*(f"model.layers.{config.layers + index}" for index in range(config.prediction_layers)))
+        last_norm = norm or RmsNorm.load(weights / "model.norm", config)
+        head = Linear([embeddings], None, weights.backend)
+        if not config.tied_embeddings or weights.has("lm_head.weight"):  # a stored head wins, as in transformers
+            head = Linear.load(weights, {"lm_head": config.vocab_size}, config.hidden_size)
+        if config.tied_embeddings and _same_values(head.weights[0], embeddings):
+            head.weights[0] = embeddings
+        place = weights.device, weights.dtype, weights.backend
+        return cls(config, embeddings, prologue, blocks, last_norm, head, epilogue, *place)
+
+    @property
+    def cache_specs(self) -> list[CacheSpec]:
+        return [block.cache_spec for block in self.blocks]
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it is all attention and plain feed-forward layers."""
+        blocks = self.blocks
+        return all(
+            isinstance(own, Block) and isinstance(own.mixer, Attention) and isinstance(own.mlp, Mlp) for own in blocks
+        )
+
+    def __call__(self, batch: Batch, caches: list[Any]) -> Tensor:
+        """Fill each block's cache, and return the hidden states [T, hidden_size]."""
+        x = embed(self.embeddings, batch.tokens, self.dtype, backend=portable(self.backend))
+        if self.prologue:
+            x = self.prologue(x, batch)
+        for block, cache in zip(self.blocks, caches, strict=True):
+            x = block(x, batch, cache)
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = self.head(self.norm(hidden))
+        return self.epilogue(logits) if self.epilogue else logits
+
+
+def _same_values(a: Stored, b: Stored) -> bool:
+    return isinstance(a, Tensor) and isinstance(b, Tensor) and not a.is_meta and (a is b or torch.equal(a, b))

@@ -1,0 +1,141 @@
+"""A mixture of experts, in place of the feed-forward network."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from tilewave.checkpoints.checkpoint import Checkpoint
+from tilewave.checkpoints.weights import WeightLoader
+from tilewave.formats.qtensor import Stored, each_plane
+from tilewave.layers.config import Config
+from tilewave.layers.linear import product_backend
+from tilewave.layers.mlp import Mlp
+from tilewave.layers.norm import Normed
+from tilewave.ops.experts import project_experts
+from tilewave.ops.linear.eager import gated
+from tilewave.ops.linear.problem import Gate
+from tilewave.ops.norm import rms_norm
+from tilewave.ops.route import Routing, route
+from tilewave.runtime.dispatch import portable
+from tilewave.runtime.tensor_spec import Tensors
+
+
+def read_routing(checkpoint: Checkpoint, *, renormalise: bool = True) -> Routing:
+    """The highest scores of a softmax."""
+    count = checkpoint.size("num_experts", "n_routed_experts", "num_local_experts")
+    chosen = checkpoint.size("top_k_experts", "num_experts_per_tok")
+    with checkpoint.reading_settings():
+        return Routing(count, chosen, renormalise=renormalise)
+
+
+@dataclass(frozen=True)
+class Router:
+    weight: Tensor  # a row for each expert, and then one for a shared expert that has a gate
+    routing: Routing
+    bias: Tensor | None
+    preference: Tensor | None
+    gains: Tensor | None
+    backend: str | None
+
+    @classmethod
+    def load(cls, weights: WeightLoader, config: Config, routing: Routing, *, shared_gate: bool = False) -> Self:
+        def optional(name: str) -> Tensor | None:
+            return weights.tensor(name, routing.experts, dtype=torch.float32) if weights.has(name) else None
+
+        weight = weights.tensor("gate.weight", routing.experts, config.hidden_size)
+        if shared_gate:
+            weight = torch.cat([weight, weights.tensor("shared_expert_gate.weight", 1, config.hidden_size)])
+        vectors = map(optional, ("gate.bias", "gate.e_score_correction_bias", "gate.per_expert_scale"))
+        bias, preference, gains = vectors
+        return cls(weight, routing, bias, preference, gains, portable(weights.backend))
+
+    @property
+    def gates_shared(self) -> bool:
+        return len(self.weight) > self.routing.experts
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's experts, and their shares."""
+        vectors = {"bias": self.bias, "preference": self.preference, "gains": self.gains}
+        return route(x, self.weight, self.routing, **vectors, backend=self.backend)
+
+
+class Stack(NamedTuple):
+    weight: Stored  # [experts, outputs, inputs]
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Experts:
+    gate_up: list[Stack]  # two if their formats differ
+    gate: Gate
+    down: Stack
+    backend: str | None
+
+    @classmethod
+    def load(cls, weights: WeightLoader, config: Config, count: int) -> Self:
+        inner, outer = weights.checkpoint.size("moe_intermediate_size", "intermediate_size"), config.hidden_size
+        parts = {"gate_up_proj": 2 * inner} if weights.has("gate_up_proj") else {"gate_proj": inner, "up_proj": inner}
+        gate_up = load_stacks(weights, count, parts, outer)
+        (down,) = load_stacks(weights, count, {"down_proj": outer}, inner)
+        return cls(gate_up, config.gate, down, product_backend(weights.backend))
+
+    def __call__(
+        self, x: Tensor, experts: Tensor, shares: Tensor, shared: Tensor | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        grouping: Tensors = {}
+        gate = self.gate if len(self.gate_up) == 1 else None
+        halves = [
+            project_experts(x, weight, experts, bias, gate=gate, grouping=grouping, backend=self.backend)
+            for weight, bias in self.gate_up
+        ]
+        inner = halves[0] if gate else gated(torch.cat(halves, 2), self.gate)
+        return project_experts(
+            inner, self.down.weight, experts, self.down.bias,
+            shares=shares, shared=shared, residual=residual, grouping=grouping, backend=self.backend,
+        )  # fmt: skip
+
+
+def load_stacks(weights: WeightLoader, count: int, outputs: dict[str, int], inputs: int) -> list[Stack]:
+    """A file may hold each expert's matrices apart, or stacked, or stacked and transposed."""
+    first, size = next(iter(outputs.items()))
+    stored = weights.info(first)
+    if weights.has(f"0.{first}.weight"):
+        apart = {f"{expert}.{name}.weight": rows for expert in range(count) for name, rows in outputs.items()}
+        stacks = [
+            each_plane(whole, lambda plane: plane.unflatten(0, (count, -1)))
+            for whole in weights.matrices(apart, inputs)
+        ]
+    elif stored and stored.shape == [count, inputs, size] != [count, size, inputs] and len(outputs) == 1:
+        stacks = [weights.tensor(first, count, inputs, size).mT.contiguous()]
+    else:
+        stacks = weights.matrices(outputs, inputs, stacked=count)
+    if not weights.has(f"{first}_bias"):
+        return [Stack(stack) for stack in stacks]
+    biases = torch.cat([weights.tensor(f"{name}_bias", count, rows) for name, rows in outputs.items()], 1)
+    return list(map(Stack, stacks, biases.split([stack.shape[1] for stack in stacks], 1)))
+
+
+@dataclass(frozen=True)
+class Mixture:
+    router: Router
+    experts: Experts
+    shared: Mlp | None = None  # an expert that every token takes
+
+    @classmethod
+    def load(
+        cls, weights: WeightLoader, config: Config, routing: Routing, *, shared_size: int = 0, shared_gate: bool = False
+    ) -> Self:
+        router = Router.load(weights, config, routing, shared_gate=shared_gate)
+        experts = Experts.load(weights / "experts", config, routing.experts)
+        return cls(router, experts, Mlp.load(weights / "shared_experts", config, shared_size) if shared_size else None)
+
+    def __call__(self, x: Normed, residual: Tensor | None = None) -> Tensor:
+        normed = rms_norm(*x, backend=self.router.backend)
+        experts, shares = self.router(normed)
+        if self.shared and self.router.gates_shared:
+            return self.experts(normed, experts, shares, self.shared(normed), residual)
+        return self.experts(
+            normed, experts, shares, residual=self.shared(normed, residual) if self.shared else residual
+        )

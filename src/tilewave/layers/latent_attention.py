@@ -1,0 +1,107 @@
+"""Latent attention, whose cache holds one short vector a token in place of every head's key and value."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from tilewave.checkpoints.weights import WeightLoader
+from tilewave.formats.qtensor import Stored
+from tilewave.layers.attention import attend
+from tilewave.layers.batch import Batch
+from tilewave.layers.cache import Cache, PagedKV
+from tilewave.layers.config import Config
+from tilewave.layers.linear import Linear
+from tilewave.layers.norm import Normed, RmsNorm
+from tilewave.layers.rotary import Rotary
+from tilewave.ops.cache import write_kv
+from tilewave.ops.experts import project_experts
+from tilewave.ops.rope import rope_by_table
+from tilewave.runtime.dispatch import portable
+
+_EPSILON = 1e-6  # of the two inner norms, whatever the model's is
+
+
+@dataclass(frozen=True)
+class LatentHeads:
+    count: int
+    query_rank: int  # 0 if Q is projected in one step
+    latent_size: int
+    plain_size: int  # of the part of a query or key that RoPE leaves alone
+    rotated_size: int
+    value_size: int
+    rotary: Rotary
+    scale: float
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    """Keys and values are never made. Each head's query is taken into the latent space, and its result out of it."""
+
+    heads: LatentHeads
+    down: Linear  # to Q or its low rank, the latent, and the rotated part of the key
+    q_norm: RmsNorm | None
+    q_up: Linear | None
+    latent_norm: RmsNorm
+    k_up: Stored  # [heads, latent_size, plain_size]
+    v_up: Stored  # [heads, value_size, latent_size]
+    numbers: Tensor  # of the heads, which take the place of experts in those two products
+    output: Linear
+    backend: str | None
+
+    @classmethod
+    def load(cls, weights: WeightLoader, config: Config, heads: LatentHeads) -> Self:
+        count, rank, latent = heads.count, heads.query_rank, heads.latent_size
+        inner, q_size = replace(config, epsilon=_EPSILON), count * (heads.plain_size + heads.rotated_size)
+        parts = {"q_a_proj": rank} if rank else {"q_proj": q_size}
+        down = Linear.load(weights, parts | {"kv_a_proj_with_mqa": latent + heads.rotated_size}, config.hidden_size)
+        q_norm = RmsNorm.load(weights / "q_a_layernorm", inner, rank) if rank else None
+        q_up = Linear.load(weights, {"q_b_proj": q_size}, rank) if rank else None
+        latent_norm = RmsNorm.load(weights / "kv_a_layernorm", inner, latent)
+        k_up: Stored
+        v_up: Stored
+        if weights.has("kv_b_proj.weight"):
+            both = weights.tensor("kv_b_proj.weight", count * (heads.plain_size + heads.value_size), latent)
+            keys, values = both.unflatten(0, (count, -1)).split([heads.plain_size, heads.value_size], 1)
+            k_up, v_up = keys.mT.contiguous(), values.contiguous()
+        else:
+            (k_up,) = weights.matrices({"k_b_proj.weight": latent}, heads.plain_size, stacked=count)
+            (v_up,) = weights.matrices({"v_b_proj.weight": heads.value_size}, latent, stacked=count)
+        output = Linear.load(weights, {"o_proj": config.hidden_size}, count * heads.value_size)
+        heads.rotary.place(weights.device)
+        numbers = torch.arange(count, dtype=torch.int32, device="cpu").to(weights.device)
+        return cls(heads, down, q_norm, q_up, latent_norm, k_up, v_up, numbers, output, weights.backend)
+
+    @property
+    def cache_spec(self) -> PagedKV:
+        heads = self.heads
+        return PagedKV(
+            heads.count, 1, heads.latent_size + heads.rotated_size, heads.rotary, latent_size=heads.latent_size
+        )
+
+    def __call__(self, x: Normed, batch: Batch, cache: Cache, residual: Tensor | None = None) -> Tensor:
+        heads, backend = self.heads, portable(self.backend)
+        q, latent, k_rotated = self.down(x).tensor_split(
+            [-heads.latent_size - heads.rotated_size, -heads.rotated_size], 1
+        )
+        if self.q_norm and self.q_up:
+            q = self.q_up(self.q_norm(q))
+        q_plain, q_rotated = q.unflatten(1, (heads.count, -1)).tensor_split([heads.plain_size], 2)
+        k = self._joined(self.latent_norm.apply(latent)[:, None], k_rotated[:, None], batch, cache)
+        write_kv(k, None, cache.k, None, batch.pages.slots, backend=backend)
+        q = self._joined(self._by_head(q_plain, self.k_up, batch), q_rotated, batch, cache)
+        out = attend(q, batch, cache, scale=heads.scale, backend=self.backend)
+        return self.output(self._by_head(out, self.v_up, batch).flatten(1), residual=residual)
+
+    def _joined(self, latent: Tensor, unrotated: Tensor, batch: Batch, cache: Cache) -> Tensor:
+        rotary = self.heads.rotary
+        rotated = rope_by_table(unrotated, batch.positions, rotary.spec, rotary.table(batch), portable(self.backend))
+        whole = torch.cat([latent, rotated], 2)
+        return whole if cache.k_hadamard is None else whole @ cache.k_hadamard
+
+    def _by_head(self, x: Tensor, stack: Stored, batch: Batch) -> Tensor:
+        grouping = batch.schedules.setdefault("heads", {})
+        return project_experts(
+            x, stack, self.numbers.expand(len(x), -1), grouping=grouping, backend=portable(self.backend)
+        )

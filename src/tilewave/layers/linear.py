@@ -1,0 +1,41 @@
+"""A product with weights of any format."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from torch import Tensor
+
+from tilewave.checkpoints.weights import WeightLoader
+from tilewave.formats.qtensor import Stored
+from tilewave.layers.norm import Normed
+from tilewave.ops.linear import project
+from tilewave.ops.linear.problem import Gate
+
+
+def product_backend(backend: str | None) -> str | None:
+    """`hopper` takes only some of a model's products, so it is not forced on them."""
+    return None if backend == "hopper" else backend
+
+
+@dataclass(frozen=True)
+class Linear:
+    weights: list[Stored]  # whose rows follow one another; several if their formats differ
+    bias: Tensor | None
+    backend: str | None
+
+    @classmethod
+    def load(cls, weights: WeightLoader, outputs: Mapping[str, int], inputs: int, *, bias: bool = False) -> Self:
+        """One product for all the named modules. It has a bias if `bias` demands one, or the checkpoint holds one."""
+        matrices = weights.matrices({f"{name}.weight": size for name, size in outputs.items()}, inputs)
+        biases = {f"{name}.bias": size for name, size in outputs.items()}
+        biased = bias or any(map(weights.has, biases))
+        return cls(matrices, weights.vector(biases) if biased else None, weights.backend)
+
+    def __call__(self, x: Tensor | Normed, *, gate: Gate | None = None, residual: Tensor | None = None) -> Tensor:
+        """[T, inputs] -> [T, outputs]. With a `gate`: the outputs' first half, activated, times their second half."""
+        x, norm, epsilon = x if isinstance(x, Normed) else (x, None, 0.0)
+        backend = product_backend(self.backend)
+        return project(
+            x, self.weights, self.bias, norm=norm, epsilon=epsilon, gate=gate, residual=residual, backend=backend
+        )

@@ -1,0 +1,34 @@
+"""A model's rotary embedding."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tilewave.layers.batch import Batch
+from tilewave.ops.attention.problem import MAX_TOKENS
+from tilewave.ops.rope import Rope
+from tilewave.ops.rope.problem import host_table
+
+
+class Rotary:
+    """Dynamic scaling and LongRoPE change the frequencies with a sequence's length.
+
+    As in transformers, a prompt's tokens turn by the prompt's length, and each later token by the length that it makes.
+    """
+
+    def __init__(self, at_length: Callable[[int], Rope]) -> None:
+        self._at_length = at_length
+        self.spec = at_length(1)
+        self.varies = at_length(MAX_TOKENS) != self.spec
+        self._table = host_table(self.spec)
+
+    def place(self, device: torch.device) -> None:
+        """Take the frequencies to the model's device, which a step under capture could not."""
+        self._table = self._table.to(device)
+
+    def table(self, batch: Batch) -> Tensor:
+        return batch.rope_table if self.varies and batch.rope_table is not None else self._table
+
+    def of_token(self, position: int, prompt_length: int) -> Rope:
+        return self._at_length(max(prompt_length, position + 1))

@@ -1,0 +1,40 @@
+"""`convolve`: the short causal convolution of each channel, which goes before a recurrence."""
+
+from types import ModuleType
+
+from torch import Tensor
+
+from tilewave.ops.convolve import eager
+from tilewave.ops.convolve.problem import Settings, check
+from tilewave.runtime.dispatch import Op
+
+
+def _portable() -> ModuleType:
+    from tilewave.ops.convolve import portable
+
+    return portable
+
+
+_CONVOLVE = Op("convolve", check, {"triton": _portable}, eager.run)
+
+
+def convolve(
+    x: Tensor,
+    weight: Tensor,
+    state: Tensor,
+    *,
+    cu_seqlens: Tensor | None,
+    state_slots: Tensor,
+    silu: bool = False,
+    unit_heads: tuple[int, int] = (0, 0),
+    backend: str | None = None,
+) -> Tensor:
+    """x [B, T, C] by `weight` [W, C], whose last row is for the token itself.
+
+    `state`, float32 [slots, W - 1, C], holds each sequence's last tokens, and is brought up to date. `unit_heads` is
+    the count and size of the leading heads that are then scaled to length 1.
+    """
+    tensors = {"x": x, "weight": weight, "state": state, "state_slots": state_slots}
+    if cu_seqlens is not None:
+        tensors["cu_seqlens"] = cu_seqlens
+    return _CONVOLVE(tensors, Settings(silu, *unit_heads), backend)["out"]

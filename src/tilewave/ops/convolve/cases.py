@@ -1,0 +1,63 @@
+"""Cases for `convolve`. The truth is PyTorch's `conv1d` in float64."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+from torch.nn.functional import conv1d, normalize, silu
+
+from tilewave.ops.case import Random, Trial, nmse
+from tilewave.ops.convolve import convolve
+from tilewave.ops.linear.cases import LIMITS
+from tilewave.runtime.tensor_spec import type_name
+
+
+@dataclass(frozen=True)
+class ConvolutionCase:
+    lengths: tuple[int, ...]  # they are packed, unless all are 1
+    channels: int = 200
+    width: int = 4
+    head_size: int = 48  # of two unit heads, after a SiLU; with 0, there is neither
+    dtype: torch.dtype = torch.float16
+
+    op = "convolve"
+
+    @property
+    def name(self) -> str:
+        return f"{type_name(self.dtype)},lengths={self.lengths},{self.width}x{self.channels},head={self.head_size}"
+
+    def build(self, device: torch.device) -> Trial:
+        random, count, packed = Random(device), len(self.lengths), max(self.lengths) > 1
+        x = random.normal(sum(self.lengths), self.channels, dtype=self.dtype)
+        weight = random.normal(self.width, self.channels)
+        start = random.normal(count + 1, self.width - 1, self.channels)
+        state, slots = start.clone(), range(count, 0, -1)
+
+        def error(out: Tensor) -> float:
+            want, want_state = [], start.cpu().double()
+            for own, slot in zip(x.cpu().double().split(self.lengths), slots, strict=True):
+                history = torch.cat([want_state[slot], own])
+                want_state[slot] = history[len(own) :]
+                if len(own):
+                    want.append(conv1d(history.T, weight.cpu().double().T[:, None], groups=self.channels).T)
+            values = torch.cat(want)
+            if self.head_size:
+                *heads, rest = silu(values).tensor_split([self.head_size, 2 * self.head_size], 1)
+                values = torch.cat([*map(normalize, heads), rest], 1)
+            return nmse(out.flatten(0, 1), values) if torch.equal(state.cpu().double(), want_state) else torch.inf
+
+        keywords = {
+            "cu_seqlens": random.indices([0, *accumulate(self.lengths)]) if packed else None,
+            "state_slots": random.indices(list(slots)),
+            "silu": self.head_size > 0,
+            "unit_heads": (2, self.head_size) if self.head_size else (0, 0),
+        }
+        return Trial(convolve, (x.unsqueeze(0 if packed else 1), weight, state), keywords, error, LIMITS[self.dtype])
+
+
+def conformance() -> Iterator[ConvolutionCase]:
+    for lengths in ((1, 1, 1), (37, 0, 2, 16, 1)):
+        yield ConvolutionCase(lengths)
+        yield ConvolutionCase(lengths, width=2, head_size=0, dtype=torch.float32)

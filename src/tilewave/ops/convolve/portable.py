@@ -1,0 +1,75 @@
+"""The `triton` back end of `convolve`. A program takes a chunk of one sequence, and one head's worth of channels."""
+
+import triton
+import triton.language as tl
+
+from tilewave.kernels.addressing import Rows, load_floats, row_start, rows, store_rows
+from tilewave.kernels.overlap import pdl_wait
+from tilewave.kernels.sequences import Sequences, find_chunk, find_state, find_tokens, most_chunks, sequences
+from tilewave.ops.convolve.problem import UNIT_EPSILON, Convolution
+from tilewave.runtime.launch import Launch, Plan, ceil_div, options, power_of_two
+from tilewave.target import Target
+
+_EPSILON = tl.constexpr(UNIT_EPSILON)
+
+
+def plan(problem: Convolution, target: Target) -> Plan:
+    (width, channels), settings = problem.weight.shape, problem.settings
+    size = settings.head_size or 128
+    # Only a sequence's first chunk may need the state, which it can then overwrite.
+    chunk = power_of_two(width - 1) if problem.sequences.tokens == 1 else 16
+    operands = (*map(rows, (problem.x, problem.weight, problem.state, problem.out)),)
+    batch = sequences(problem.sequences, operands[0])
+    sizes = (settings.unit_heads, settings.silu, channels, width, chunk, size, power_of_two(size), target.has_pdl)
+    grid = (most_chunks(problem.sequences, chunk), ceil_div(channels, size))
+    return Plan([Launch("convolve", convolve, grid, (*operands, batch, *sizes), options(target, 4, resident=4))])
+
+
+@triton.jit
+def _history(
+    x: Rows, state: Rows, where: tl.tuple, tokens: tl.tensor, channels: tl.tensor, end: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """[tokens, channels] of a sequence. Those before its token 0 are in the state."""
+    outer, first, length, slot = where
+    new = load_floats(x, (outer, first + tokens), (tokens >= 0) & (tokens < length), channels, end)
+    return new + load_floats(state, (slot, tokens + (WIDTH - 1)), tokens < 0, channels, end)
+
+
+@triton.jit
+def convolve(
+    x: Rows,
+    weight: Rows,
+    state: Rows,
+    out: Rows,
+    batch: Sequences,
+    unit_heads: tl.tensor,
+    SILU: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CHUNK: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    pdl_wait(USE_PDL)
+    sequence, start = find_chunk(batch, tl.program_id(0), CHUNK)
+    outer, first, length = find_tokens(batch, sequence)
+    slot, exists = find_state(batch, sequence)
+    if exists & (start < length):
+        head, steps = tl.program_id(1), tl.arange(0, CHUNK)
+        channels, end = head * SIZE + tl.arange(0, BLOCK), tl.minimum((head + 1) * SIZE, CHANNELS)
+        where = (outer, first, length, slot)
+        values = tl.zeros([CHUNK, BLOCK], tl.float32)
+        for tap in tl.static_range(WIDTH):
+            factors = load_floats(weight, (tl.full([1], tap, tl.int32),), None, channels, end)
+            values += _history(x, state, where, start + steps + (tap + 1 - WIDTH), channels, end, WIDTH) * factors
+        if SILU:
+            values /= 1 + tl.exp(-values)
+        if head < unit_heads:
+            values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) + _EPSILON)
+        starts = row_start(out, (outer, first + start + steps))
+        store_rows(out, starts, start + steps < length, channels, end, values)
+        if start == 0:
+            last = _history(x, state, where, length + steps + (1 - WIDTH), channels, end, WIDTH)
+            tl.debug_barrier()  # every thread has read the old state
+            store_rows(state, row_start(state, (slot, steps)), steps < WIDTH - 1, channels, end, last)

@@ -1,0 +1,41 @@
+"""A `convolve` call, checked."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from tilewave.runtime.dispatch import TensorSpecs
+from tilewave.runtime.sequences import SequencesSpec
+from tilewave.runtime.tensor_spec import FLOATS, TensorSpec
+
+MAX_WIDTH = 9
+UNIT_EPSILON = 1e-6  # added to a head's squared length
+
+
+class Settings(NamedTuple):
+    silu: bool
+    unit_heads: int
+    head_size: int
+
+
+@dataclass(frozen=True)
+class Convolution:
+    x: TensorSpec
+    weight: TensorSpec
+    state: TensorSpec
+    sequences: SequencesSpec
+    settings: Settings
+    out: TensorSpec
+
+    @property
+    def results(self) -> list[TensorSpec]:
+        return [self.out]
+
+
+def check(buffers: TensorSpecs, settings: Settings) -> Convolution:
+    x = buffers["x"].expect(FLOATS, "batch", "tokens", "channels")
+    weight = buffers["weight"].expect(FLOATS, "width", x.shape[2])
+    state = buffers["state"].expect([torch.float32], "slots", weight.shape[0] - 1, x.shape[2])
+    sequences = SequencesSpec.check(x, state, buffers.get("cu_seqlens"), buffers["state_slots"])
+    return Convolution(x, weight, state, sequences, settings, TensorSpec.new("out", x.shape, x.dtype))

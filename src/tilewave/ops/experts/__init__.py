@@ -1,0 +1,74 @@
+"""`expert_linear`: each token times the weights of the experts that were chosen for it."""
+
+from types import ModuleType
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from tilewave.formats.qtensor import Stored, unwrapped
+from tilewave.ops.experts import eager
+from tilewave.ops.experts.problem import GROUPING, Settings, check
+from tilewave.ops.linear.problem import Gate
+from tilewave.runtime.dispatch import Op
+from tilewave.runtime.library import Compiled
+from tilewave.runtime.tensor_spec import Tensors
+
+
+def _hopper() -> ModuleType:
+    from tilewave.ops.experts import hopper
+
+    return hopper
+
+
+def _portable() -> ModuleType:
+    from tilewave.ops.experts import portable
+
+    return portable
+
+
+_EXPERT_LINEAR = Op("expert_linear", check, {"hopper": _hopper, "triton": _portable}, eager.run)
+
+
+def expert_linear(
+    x: Tensor, weight: Stored, experts: Tensor, bias: Tensor | None = None, *, backend: str | None = None
+) -> Tensor:
+    """x [T, K] or [T, A, K] times `weight[experts]`, plus `bias[experts]` -> [T, A, N], in x's type.
+
+    `weight` is [E, N, K], `bias` [E, N] and `experts` [T, A]. An expert outside 0 to E - 1 gives zeros.
+    """
+    if is_dynamo_compiling():
+        return _COMPILED(x, weight, experts, bias, backend)
+    return project_experts(x, weight, experts, bias, backend=backend)
+
+
+def project_experts(
+    x: Tensor,
+    weight: Stored,
+    experts: Tensor,
+    bias: Tensor | None = None,
+    *,
+    gate: Gate | None = None,
+    shares: Tensor | None = None,
+    shared: Tensor | None = None,
+    residual: Tensor | None = None,
+    grouping: Tensors | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """`expert_linear` with a layer's steps fused around it, which `problem.ExpertProduct` describes.
+
+    Calls with the same `experts` may have one `grouping`. The first fills it, and the others read it.
+    """
+    tensors: Tensors = {"x": x, "weight": unwrapped(weight), "experts": experts, **(grouping or {})}
+    optional = {"bias": bias, "shares": shares, "shared": shared, "residual": residual}
+    tensors |= {name: tensor for name, tensor in optional.items() if tensor is not None}
+    results = _EXPERT_LINEAR(tensors, Settings(gate), backend)
+    if grouping is not None:
+        grouping |= {name: results[name] for name in GROUPING if name in results}
+    return results["out"]
+
+
+def _allocate(x: Tensor, weight: Stored, experts: Tensor, **_: object) -> Tensor:
+    return x.new_empty(*experts.shape, weight.shape[1])
+
+
+_COMPILED = Compiled(expert_linear, ["out"], _allocate)

@@ -1,0 +1,41 @@
+"""The kernel for a few tokens: `linear`'s one-row kernel for each pair, aimed at that pair's expert."""
+
+import triton
+import triton.language as tl
+
+from tilewave.kernels.addressing import Rows, row_start
+from tilewave.kernels.dequantize import Planes
+from tilewave.kernels.overlap import pdl_wait
+from tilewave.ops.experts.grouped import Choices, load_experts
+from tilewave.ops.linear.epilogue import Matrix, Output
+from tilewave.ops.linear.gemv import Row, multiply
+
+
+@triton.jit
+def of_expert(stack: Rows, expert: tl.tensor) -> Rows:
+    return Rows(row_start(stack, (expert,)), stack.strides, stack.vector, stack.channel_stride)
+
+
+@triton.jit
+def expert_gemv(stack: Matrix, x: Rows, choices: Choices, row: Row, output: Output, USE_PDL: tl.constexpr) -> None:
+    """Axis 1 of the grid takes the pairs, and axis 0 runs of the columns."""
+    pdl_wait(USE_PDL)
+    pair = tl.program_id(1)
+    expert = load_experts(choices, pair)
+    out = output.out + pair.to(tl.int64) * output.columns
+    if expert < choices.count:
+        low, high = of_expert(stack.planes.low, expert), of_expert(stack.planes.high, expert)
+        scales, subs = of_expert(stack.planes.scales, expert), of_expert(stack.planes.subs, expert)
+        # These are built in the call, since a tuple's constants would not survive being given a name.
+        multiply(
+            Matrix(Planes(low, high, scales, subs, *stack.planes[4:]), *stack[1:]),
+            Row(row_start(x, (pair // choices.chosen, pair % choices.chosen)), *row[1:]),
+            Output(out, output.rows, output.columns, of_expert(output.bias, expert), *output[4:]),
+            tl.program_id(0),
+            tl.num_programs(0),
+            False,
+        )
+    else:
+        for first in range(tl.program_id(0) * row.threads, output.columns, tl.num_programs(0) * row.threads):
+            columns = first + tl.arange(0, row.threads)
+            tl.store(out + columns, tl.zeros([row.threads], out.dtype.element_ty), columns < output.columns)

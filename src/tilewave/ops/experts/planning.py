@@ -1,0 +1,79 @@
+"""What both kernel back ends of `expert_linear` plan alike: the grouping before a product, and the mix after it."""
+
+from dataclasses import replace
+
+import torch
+import triton.language as tl
+
+from tilewave.kernels.addressing import entries, rows
+from tilewave.kernels.dequantize import stored
+from tilewave.ops.experts.grouped import Choices, Groups, group
+from tilewave.ops.experts.mix import mix
+from tilewave.ops.experts.problem import GROUPING, ExpertProduct
+from tilewave.ops.linear import epilogue
+from tilewave.ops.linear.problem import Product
+from tilewave.runtime.launch import Launch, Plan, ceil_div, options
+from tilewave.runtime.tensor_spec import QTensorSpec, TensorSpec
+from tilewave.target import Target
+
+_GROUP_BLOCK = 2048
+_MIX_BLOCK = 512
+
+
+def choices(problem: ExpertProduct) -> Choices:
+    return Choices(entries(problem.experts), problem.pairs, problem.experts.shape[1], problem.count)
+
+
+def one_pair(problem: ExpertProduct) -> Product:
+    """The first pair's product with the first expert. Kernels aim it at the others."""
+    x, out = problem.x, problem.products
+    return Product(
+        x=replace(x, shape=(1, problem.inputs), strides=(0, x.strides[2])),
+        weights=[_first(problem.weight)],
+        bias=problem.bias and _first(problem.bias),
+        norm=None,
+        epsilon=0.0,
+        gate=problem.gate,
+        residual=None,
+        out=TensorSpec.new(out.name, (1, out.shape[2]), out.dtype),
+    )
+
+
+def matrix(problem: ExpertProduct, weight: TensorSpec) -> epilogue.Matrix:
+    """All the experts' `weight`, with the columns of one."""
+    return epilogue.Matrix(stored(weight), problem.weight.shape[1], 0, tl.constexpr(True))
+
+
+def output(problem: ExpertProduct) -> epilogue.Output:
+    """With a row for each pair, and a bias for each expert."""
+    own = epilogue.output(one_pair(problem))._replace(rows=problem.pairs)
+    return own._replace(bias=rows(problem.bias, vector=1)) if problem.bias else own
+
+
+def add_grouping(plan: Plan, problem: ExpertProduct, tile_rows: int, target: Target) -> Groups:
+    count = problem.pairs // tile_rows + problem.count + 1
+    order = TensorSpec.new(GROUPING[0], (count, tile_rows), torch.int32)
+    tile_experts = TensorSpec.new(GROUPING[1], (count,), torch.int32)
+    groups = Groups(order, tile_experts, tl.constexpr(tile_rows))
+    if not problem.grouped_rows:
+        plan.kept.extend([order, tile_experts])
+        arguments = (choices(problem), groups, _GROUP_BLOCK, target.has_pdl)
+        plan.launches.append(Launch("group", group, (problem.count + 1,), arguments, options(target, 8, resident=2)))
+    return groups
+
+
+def add_mix(plan: Plan, problem: ExpertProduct, target: Target) -> None:
+    if problem.shares:
+        tokens, chosen, size = problem.products.shape
+        shared, residual = (spec and rows(spec) for spec in (problem.shared, problem.residual))
+        operands = (rows(problem.products), entries(problem.shares), shared, residual, rows(problem.out))
+        arguments = (*operands, chosen, size, _MIX_BLOCK, target.has_pdl)
+        plan.scratch.append(problem.products)
+        plan.launches.append(Launch("mix", mix, (tokens, ceil_div(size, _MIX_BLOCK)), arguments, options(target, 2)))
+
+
+def _first(stack: TensorSpec) -> TensorSpec:
+    """`stack[0]`"""
+    if isinstance(stack, QTensorSpec):
+        stack = replace(stack, planes={name: _first(plane) for name, plane in stack.planes.items()})
+    return replace(stack, shape=stack.shape[1:], strides=stack.strides[1:])

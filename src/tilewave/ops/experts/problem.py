@@ -1,0 +1,99 @@
+"""A product with chosen experts, checked. A pair is one token with one of its experts."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from tilewave.errors import InvalidValueError
+from tilewave.ops.linear.problem import MAX_SIZE, Gate
+from tilewave.runtime.dispatch import TensorSpecs
+from tilewave.runtime.tensor_spec import FLOATS, FP8, INDICES, QTensorSpec, TensorSpec
+
+MAX_EXPERTS = 2**12
+MAX_PAIRS = 2**24
+GROUPING = ("order", "tile experts")  # what the `group` kernel writes
+
+
+class Settings(NamedTuple):
+    gate: Gate | None
+
+
+@dataclass(frozen=True)
+class ExpertProduct:
+    """Each pair's product is x @ weight[expert].T + bias[expert], through a `gate` as in `linear`.
+
+    out is the products. With `shares` it is [T, N] instead: their sum, each times its share, plus the residual. A
+    `shared` expert's output is then one more term, with the last share.
+    """
+
+    x: TensorSpec  # [T, A, K], where A's stride may be 0
+    weight: TensorSpec
+    experts: TensorSpec
+    bias: TensorSpec | None
+    gate: Gate | None
+    shares: TensorSpec | None
+    shared: TensorSpec | None
+    residual: TensorSpec | None
+    products: TensorSpec  # [T, A, N]
+    out: TensorSpec
+    grouped_rows: int  # in a tile of an earlier call's grouping, if that is among the tensors
+
+    @property
+    def results(self) -> list[TensorSpec]:
+        return [self.out]
+
+    @property
+    def count(self) -> int:
+        """Of all the experts."""
+        return self.weight.shape[0]
+
+    @property
+    def inputs(self) -> int:
+        return self.weight.shape[2]
+
+    @property
+    def pairs(self) -> int:
+        return self.experts.numel
+
+    @property
+    def rows_each(self) -> float:
+        """The pairs of an average expert."""
+        return self.pairs / max(self.count, 1)
+
+
+def check(buffers: TensorSpecs, settings: Settings) -> ExpertProduct:
+    x, weight = buffers["x"].expect(FLOATS), buffers["weight"]
+    experts = buffers["experts"].expect(INDICES, "tokens", "chosen")
+    tokens, chosen = experts.shape
+    if not isinstance(weight, QTensorSpec):
+        weight.expect([x.dtype, FP8])
+    if weight.ndim != 3:
+        raise InvalidValueError(f"weight has shape {list(weight.shape)}; it must be [experts, outputs, inputs]")
+    count, columns, inputs = weight.shape
+    if x.shape not in ((tokens, inputs), (tokens, chosen, inputs)):
+        raise InvalidValueError(
+            f"x has shape {list(x.shape)}; to match experts and weight it must be [{tokens}, {inputs}] or "
+            f"[{tokens}, {chosen}, {inputs}]"
+        )
+    if count > MAX_EXPERTS or experts.numel > MAX_PAIRS or max(columns, inputs) > MAX_SIZE:
+        raise InvalidValueError(
+            f"experts has shape {list(experts.shape)} and weight {list(weight.shape)}; the limits are {MAX_PAIRS} "
+            f"choices, {MAX_EXPERTS} experts, and {MAX_SIZE} outputs or inputs"
+        )
+    outputs = columns // 2 if settings.gate else columns
+    bias, shares, shared, residual = map(buffers.get, ("bias", "shares", "shared", "residual"))
+    products = TensorSpec.new("products" if shares else "out", (tokens, chosen, outputs), x.dtype)
+    return ExpertProduct(
+        x=x if x.ndim == 3 else x.unsqueeze(1).broadcast_to((tokens, chosen, inputs)),
+        weight=weight,
+        experts=experts,
+        bias=bias and bias.expect(FLOATS, count, columns),
+        gate=settings.gate,
+        shares=shares and shares.expect([torch.float32], tokens, chosen + (shared is not None)),
+        shared=shared and shared.expect([x.dtype], tokens, outputs),
+        residual=residual and residual.expect([x.dtype], tokens, outputs),
+        products=products,
+        out=TensorSpec.new("out", (tokens, outputs), x.dtype) if shares else products,
+        grouped_rows=buffers[GROUPING[0]].shape[1] if GROUPING[0] in buffers else 0,
+    )

@@ -1,0 +1,315 @@
+"""The kernel for one row, which is bound by reading the weights.
+
+Unpacking to floats cannot keep up with memory. So x is rounded to 8 bits in units of 32, as ggml does. A thread keeps
+its units of x in registers, and takes a unit of weights through eight 4-byte dot products.
+
+Every word and column has a tensor of its own, one element a thread. In a 2-D tile, loads of different widths would get
+different layouts, and meet through shared memory.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilewave.kernels.addressing import Rows
+from tilewave.kernels.dequantize import (
+    Planes,
+    all_ones,
+    decode_factors,
+    lattice_quad,
+    look_up_quads,
+    look_up_word,
+    ternary_quad,
+    ternary_word,
+)
+from tilewave.kernels.numbers import INTERPRETED, decode
+from tilewave.kernels.overlap import pdl_wait, prefetch
+from tilewave.ops.linear.epilogue import Matrix, Output, gated, load_bias, load_residual, store
+
+SPAN = tl.constexpr(64 if INTERPRETED else 1)  # groups in one tensor; the interpreter's time goes by operations
+GROUP = tl.constexpr(4)  # rows of the weights that a program takes at once
+ROUNDER = tl.constexpr(12582912.0)  # 1.5 * 2^23: adding it leaves the nearest integer in the low bits
+
+
+class Row(NamedTuple):
+    """Issuing instructions nearly bounds this kernel, so each of a model's four products gets its own binary."""
+
+    x: tl.tensor
+    norm: tl.tensor  # it repeats x if there is none
+    epsilon: tl.tensor
+    units: tl.constexpr  # which makes the distance between a group's rows a constant
+    normed: tl.constexpr
+    gated: tl.constexpr
+    biased: tl.constexpr
+    residual: tl.constexpr
+    threads: tl.constexpr
+    chunks: tl.constexpr  # units for each thread
+    nvidia: tl.constexpr
+
+
+@triton.jit
+def _apart(words: tl.tensor) -> tl.tuple:
+    """[rows, units, 1, 2 or 4 words] as a tensor for each word."""
+    if words.shape[2] == 1:
+        return (words.reshape(words.shape[0], words.shape[1]),)
+    elif words.shape[2] == 2:
+        return tl.split(words)
+    else:
+        even, odd = tl.split(words.reshape(words.shape[0], words.shape[1], 2, 2))
+        first, third = tl.split(even)
+        second, fourth = tl.split(odd)
+        return first, second, third, fourth
+
+
+@triton.jit
+def _load_apart(pointers: tl.tensor, mask: tl.tensor, ONCE: tl.constexpr) -> tl.tuple:
+    return _apart(tl.load(pointers, mask[:, :, None], 0, eviction_policy="evict_first" if ONCE else ""))
+
+
+@triton.jit
+def _load_words(plane: Rows, units: tl.tuple, mask: tl.tensor, BITS: tl.constexpr) -> tl.tuple:
+    """`units` is a pair of counts from the plane's start: one for the row, and one within it."""
+    pointers = (plane.base + units[0] * BITS + units[1] * BITS)[:, :, None] + tl.arange(0, min(BITS, 4))[None, None, :]
+    if BITS == 8:
+        return _load_apart(pointers, mask, False) + _load_apart(pointers + 4, mask, True)
+    else:
+        return _load_apart(pointers, mask, True)
+
+
+@triton.jit
+def _quad(words: tl.tuple, INDEX: tl.constexpr) -> tl.tensor:
+    """The bits of a quad's values, one in each byte."""
+    BITS: tl.constexpr = len(words)
+    if BITS == 8:
+        return words[INDEX]
+    else:
+        return (words[INDEX % BITS] >> (INDEX // BITS * BITS)) & (all_ones(BITS) * 0x01010101)
+
+
+@triton.jit
+def _byte(word: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
+    return (word >> (8 * INDEX)).to(tl.int8).to(tl.int32)
+
+
+@tl.core.extern
+def _amd_dot4(a: tl.tensor, b: tl.tensor, total: tl.tensor, _semantic: Any = None) -> tl.tensor:
+    """An intrinsic, not assembly: LLVM must see it to keep the pause that CDNA needs after it."""
+    symbols = {(tl.int32, tl.int32, tl.int32, tl.int1): ("llvm.amdgcn.sdot4", tl.int32)}
+    return tl.core.extern_elementwise("", "", [a, b, total, False], symbols, is_pure=True, _semantic=_semantic)
+
+
+@triton.jit
+def _dot4(a: tl.tensor, b: tl.tensor, total: tl.tensor, NVIDIA: tl.constexpr) -> tl.tensor:
+    """`total` plus the products of four signed bytes."""
+    if INTERPRETED:
+        for byte in tl.static_range(4):
+            total += _byte(a, byte) * _byte(b, byte)
+        return total
+    elif NVIDIA:
+        return tl.inline_asm_elementwise("dp4a.s32.s32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, total], tl.int32, True, 1)
+    else:
+        return _amd_dot4(a, b, total)
+
+
+@triton.jit
+def _read_unit(vector: tl.tensor, unit: tl.tensor, inside: tl.tensor) -> tl.tuple:
+    """Eight float32 tensors [1, units, 4]: of each eight values, the even ones and then the odd ones."""
+    dtype: tl.constexpr = vector.dtype.element_ty
+    pointers = vector.to(tl.pointer_type(tl.int32)) + (unit[:, None] * 16 + tl.arange(0, 4)[None, :])[None, :, :]
+    values = ()  # type: tl.tuple
+    for eight in tl.static_range(4):
+        words = tl.load(pointers + 4 * eight, inside[:, :, None], 0)
+        for half in tl.static_range(2):
+            values = values + (decode((words >> 16 * half).to(tl.int16).to(dtype, bitcast=True), tl.float32),)
+    return values
+
+
+@triton.jit
+def _round_unit(row: Row, values: tl.tuple, DEALT: tl.constexpr) -> tl.tuple:
+    """The quads, DEALT as in most formats or else in order; and the scale, alone and times each 16 codes' sum."""
+    peaks, poison = tl.abs(values[0]), values[0] * 0.0
+    for index in tl.static_range(1, 8):
+        peaks = tl.maximum(peaks, tl.abs(values[index]))
+        if not row.normed:  # the maximum drops a NaN, and only a norm would bring it back
+            poison += values[index] * 0.0
+    peak = tl.max(peaks, 2)
+    inverse = tl.where(peak > 1e-35, 127 / peak, 0.0)[:, :, None]
+    scale = peak / 127 + tl.sum(poison, 2)
+    quads, factors = (), (scale,)  # type: tl.tuple, tl.tuple
+    for group in tl.static_range(2):
+        codes = ()  # type: tl.tuple
+        for index in tl.static_range(4 * group, 4 * group + 4):
+            codes = codes + ((values[index] * inverse + ROUNDER).to(tl.int32, bitcast=True) & 255,)
+        if DEALT:
+            own = _apart(codes[0] | codes[2] << 8 | codes[1] << 16 | codes[3] << 24)
+        else:
+            a, b = _apart(codes[0] | codes[1] << 8), _apart(codes[2] | codes[3] << 8)
+            own = (a[0] | a[1] << 16, a[2] | a[3] << 16, b[0] | b[1] << 16, b[2] | b[3] << 16)
+        total = tl.zeros(peak.shape, tl.int32)
+        for index in tl.static_range(4):
+            total = _dot4(own[index], tl.full(peak.shape, 0x01010101, tl.int32), total, row.nvidia)
+        quads, factors = quads + own, factors + (scale * total.to(tl.float32),)
+    return quads, factors
+
+
+@triton.jit
+def _round_row(row: Row, DEALT: tl.constexpr) -> tl.tuple:
+    """Each chunk's rounded units, and the norm's factor, which is left for the sums."""
+    chunks, squares = (), tl.zeros([1, row.threads, 4], tl.float32)
+    for chunk in tl.static_range(row.chunks):
+        unit = tl.arange(0, row.threads) + chunk * row.threads
+        inside = (unit < row.units)[None, :]
+        values = _read_unit(row.x, unit, inside)
+        if row.normed:
+            gains, gained = _read_unit(row.norm, unit, inside), ()
+            for index in tl.static_range(8):
+                squares += values[index] * values[index]
+                gained = gained + (values[index] * gains[index],)  # type: ignore[assignment]
+            values = gained
+        chunks = chunks + (_round_unit(row, values, DEALT),)  # type: ignore[assignment]
+    factor = 1.0
+    if row.normed:
+        factor = tl.rsqrt(tl.sum(tl.sum(squares, 2)) / (row.units * 32) + row.epsilon)
+    return chunks, factor
+
+
+@triton.jit
+def _load_ternary(planes: Planes, first_block: tl.tensor, unit: tl.tensor, inside: tl.tensor) -> tl.tuple:
+    """A unit's eight quads. Its codes are spread over the block, so they are gathered here and now."""
+    last, quads = tl.load(planes.high.base + first_block + unit // 8, inside, 0), ()
+    for quad in tl.static_range(8):
+        word = tl.load(planes.low.base + first_block * 12 + ternary_word(unit, quad), inside, 0)
+        quads = quads + (ternary_quad(word, last, unit, quad),)  # type: ignore[assignment]
+    return quads
+
+
+@triton.jit
+def _weight_row(row: Row, output: Output, group: tl.tensor, LINE: tl.constexpr) -> tl.tensor:
+    """With a gate, a group has two gate rows and their up rows."""
+    if row.gated:
+        return group.to(tl.int64) * 2 + LINE % 2 * output.columns + LINE // 2
+    else:
+        return group.to(tl.int64) * GROUP + LINE
+
+
+@triton.jit
+def _load_group(
+    planes: Planes, row: Row, output: Output, first: tl.tensor, end: tl.tensor, CHUNK: tl.constexpr
+) -> tl.tuple:
+    """For each of a group's rows: the low words, the high words and the factors. The planes are contiguous."""
+    group, unit = tl.arange(0, SPAN)[:, None] + first, tl.arange(0, row.threads)[None, :] + CHUNK * row.threads
+    inside, loaded = (unit < row.units) & (group < end), ()
+    for line in tl.static_range(GROUP):
+        own = _weight_row(row, output, group, line)
+        if planes.ternary:
+            low = _load_ternary(planes, own * (row.units // 8), unit, inside)
+        else:
+            low = _load_words(planes.low, (own * row.units, unit), inside, planes.low_bits)
+        high = low
+        if planes.high_bits > 0:
+            high = _load_words(planes.high, (own * row.units, unit), inside, planes.high_bits)
+        scales = tl.load(planes.scales.base + own * (row.units // planes.units) + unit // planes.units, inside, 0)
+        subs = tl.load(planes.subs.base + own * row.units + unit, inside, 0) if planes.groups > 0 else scales
+        loaded = loaded + ((low, high, (scales, subs)),)  # type: ignore[assignment]
+    return loaded
+
+
+@triton.jit
+def _prefetch_group(planes: Planes, row: Row, output: Output, group: tl.tensor, end: tl.tensor) -> None:
+    if group < end:
+        for chunk in tl.static_range(row.chunks):
+            unit = tl.minimum(tl.arange(0, row.threads) + chunk * row.threads, row.units - 1)
+            for line in tl.static_range(GROUP):
+                prefetch(planes.low.base + (_weight_row(row, output, group, line) * row.units + unit) * planes.low_bits)
+
+
+@triton.jit
+def _levels(planes: Planes, loaded: tl.tuple, INDEX: tl.constexpr, NVIDIA: tl.constexpr) -> tl.tensor:
+    """A quad as signed bytes, from which the format's zero has yet to be taken."""
+    low, high, factors = loaded
+    if planes.entry > 0:
+        return lattice_quad(planes, low[INDEX * len(low) // 8], high[0], factors[1].to(tl.int32), INDEX, NVIDIA)
+    elif planes.table != 0 and planes.low_bits == 4 and NVIDIA and not INTERPRETED:
+        return look_up_word(planes, low[INDEX % 4], 0)[INDEX // 4]
+    else:
+        quad = _quad(low, INDEX)
+        if planes.high_bits > 0:
+            quad |= _quad(high, INDEX) << planes.low_bits
+        if planes.table != 0:
+            quad = look_up_quads(planes, quad)
+        return quad
+
+
+@triton.jit
+def _add_products(sums: tl.tensor, planes: Planes, loaded: tl.tuple, x: tl.tuple, NVIDIA: tl.constexpr) -> tl.tensor:
+    low, _, factors = loaded
+    x_quads, x_factors = x
+    scales, offsets = decode_factors(planes, factors)
+    QUADS: tl.constexpr = 8 // len(scales)  # that share a scale
+    for group in tl.static_range(len(scales)):
+        dot = tl.zeros_like(low[0])
+        for index in tl.static_range(group * QUADS, (group + 1) * QUADS):
+            dot = _dot4(_levels(planes, loaded, index, NVIDIA), x_quads[index], dot, NVIDIA)
+        x_sum = x_factors[1 + group] if QUADS == 4 else x_factors[1] + x_factors[2]
+        product = dot.to(tl.float32) * x_factors[0]
+        if planes.zero != 0:
+            product -= x_sum * planes.zero
+        sums += scales[group] * product
+        if planes.has_offset:
+            sums += offsets[group] * x_sum
+    return sums
+
+
+@triton.jit
+def multiply(
+    matrix: Matrix, row: Row, output: Output, program: tl.tensor, programs: tl.tensor, USE_PDL: tl.constexpr
+) -> None:
+    groups = matrix.columns // GROUP
+    first = program * (groups // programs) + tl.minimum(program, groups % programs)
+    end = first + groups // programs + (program < groups % programs).to(tl.int32)
+    loaded = ()
+    for chunk in tl.static_range(row.chunks):
+        loaded = loaded + (_load_group(matrix.planes, row, output, first, end, chunk),)  # type: ignore[assignment]
+    if USE_PDL and not INTERPRETED and not matrix.planes.ternary:  # more than one group would delay the kernel before
+        _prefetch_group(matrix.planes, row, output, first + 1, end)
+    pdl_wait(USE_PDL)  # the weights are on their way while x is still being made
+    x, factor = _round_row(row, matrix.planes.entry == 0 and not matrix.planes.ternary)
+
+    WIDTH: tl.constexpr = GROUP // 2 if row.gated else GROUP  # outputs of a group
+    for group in range(first, end, SPAN):
+        own = tl.arange(0, SPAN * WIDTH) + group * WIDTH
+        inside, columns = own < end * WIDTH, matrix.first + own
+        bias = load_bias(output, columns, inside) if row.biased else 0.0
+        residual = load_residual(output, own * 0, columns, inside) if row.residual else 0.0
+
+        zeros = tl.zeros([SPAN, row.threads], tl.float32)
+        sums, coming = (zeros, zeros, zeros, zeros), ()
+        for chunk in tl.static_range(row.chunks):
+            added = ()
+            for line in tl.static_range(GROUP):
+                total = _add_products(sums[line], matrix.planes, loaded[chunk][line], x[chunk], row.nvidia)
+                added = added + (total,)  # type: ignore[assignment]
+            sums = added  # type: ignore[assignment]
+            coming = coming + (_load_group(matrix.planes, row, output, group + SPAN, end, chunk),)  # type: ignore[assignment]
+        loaded = coming
+
+        totals = tl.sum(tl.join(tl.join(sums[0], sums[2]), tl.join(sums[1], sums[3])), 1) * factor
+        if row.gated:
+            gate, up = totals.reshape(SPAN * WIDTH, 2).split()
+            if row.biased:
+                up += load_bias(output, output.columns + columns, inside)
+            values = gated(gate + bias, up, output.gate)
+        else:
+            values = totals.reshape(SPAN * WIDTH) + bias
+        store(output, own * 0, columns, inside, values + residual)
+
+
+@triton.jit
+def gemv(matrices: tl.tuple, programs: tl.tuple, row: Row, output: Output, USE_PDL: tl.constexpr) -> None:
+    """Each matrix has its count of `programs`, and each of those a run of its columns."""
+    program = tl.program_id(0)
+    for index in tl.static_range(len(matrices)):
+        if (program >= 0) & (program < programs[index]):
+            multiply(matrices[index], row, output, program, programs[index], USE_PDL)
+        program -= programs[index]

@@ -1,0 +1,34 @@
+"""`rms_norm`: for the norms of a model that no product or cache write takes in."""
+
+from types import ModuleType
+
+from torch import Tensor
+
+from tilewave.ops.norm import eager
+from tilewave.ops.norm.problem import check
+from tilewave.runtime.dispatch import Op
+
+
+def _portable() -> ModuleType:
+    from tilewave.ops.norm import portable
+
+    return portable
+
+
+_RMS_NORM = Op("rms_norm", check, {"triton": _portable}, eager.run)
+
+
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    epsilon: float,
+    *,
+    gate: Tensor | None = None,
+    residual: Tensor | None = None,
+    scale: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """(the norm of x [T, D] or [T, heads, D], times `weight` and the SiLU of `gate`, plus `residual`) times `scale`."""
+    optional = {"weight": weight, "gate": gate, "residual": residual, "scale": scale}
+    tensors = {"x": x} | {name: tensor for name, tensor in optional.items() if tensor is not None}
+    return _RMS_NORM(tensors, epsilon, backend)["out"]

@@ -1,0 +1,37 @@
+"""`route`: chooses each token's experts, and the share of each in the result."""
+
+from types import ModuleType
+
+from torch import Tensor
+
+from tilewave.ops.route import eager
+from tilewave.ops.route.problem import Routing, check
+from tilewave.runtime.dispatch import Op
+
+__all__ = ["Routing", "route"]
+
+
+def _portable() -> ModuleType:
+    from tilewave.ops.route import portable
+
+    return portable
+
+
+_ROUTE = Op("route", check, {"triton": _portable}, eager.run)
+
+
+def route(
+    x: Tensor,
+    weight: Tensor,
+    routing: Routing,
+    *,
+    bias: Tensor | None = None,
+    preference: Tensor | None = None,
+    gains: Tensor | None = None,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """x [T, K] -> the experts, int32 [T, A], and their shares, float32 [T, A]. `problem.Route` has the formula."""
+    optional = {"bias": bias, "preference": preference, "gains": gains}
+    tensors = {"x": x, "weight": weight} | {name: tensor for name, tensor in optional.items() if tensor is not None}
+    results = _ROUTE(tensors, routing, backend)
+    return results["experts"], results["shares"]

@@ -1,0 +1,66 @@
+"""Cases for `route`. The truth comes from sorting each token's experts in Python."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tilewave.ops.case import Random, Trial, nmse
+from tilewave.ops.route import Routing, route
+from tilewave.runtime.tensor_spec import type_name
+
+
+@dataclass(frozen=True)
+class RouteCase:
+    routing: Routing
+    vectors: tuple[str, ...] = ()  # of bias, preference and gains
+    shared: bool = False
+    inputs: int = 200
+    dtype: torch.dtype = torch.float16
+
+    op = "route"
+
+    @property
+    def name(self) -> str:
+        rules = self.routing
+        words = [f"{rules.chosen} of {rules.experts}", "sigmoid" if rules.sigmoid else "softmax", *self.vectors]
+        return ",".join([type_name(self.dtype), *words, f"{rules.groups} groups", *["shared"] * self.shared])
+
+    def build(self, device: torch.device) -> Trial:
+        random, rules = Random(device), self.routing
+        x = random.normal(35, self.inputs, dtype=self.dtype)
+        weight = random.normal(rules.experts + self.shared, self.inputs, dtype=self.dtype)
+        vectors = {name: random.normal(rules.experts) for name in self.vectors}
+        if not x.is_meta:
+            x /= self.inputs**0.5
+
+        def error(result: tuple[Tensor, Tensor]) -> float:
+            given = {name: vector.cpu().double() for name, vector in vectors.items()}
+            rows = [_route_one(logits, rules, given) for logits in x.cpu().double() @ weight.cpu().double().T]
+            if result[0].tolist() != [experts for experts, _ in rows]:
+                return torch.inf
+            return nmse(result[1], torch.stack([shares for _, shares in rows]))
+
+        return Trial(route, (x, weight, rules), vectors, error, 1e-10)
+
+
+def _route_one(logits: Tensor, rules: Routing, vectors: dict[str, Tensor]) -> tuple[list[int], Tensor]:
+    own = logits[: rules.experts] + vectors.get("bias", 0)
+    scores = 1 / (1 + (-own).exp()) if rules.sigmoid else own.exp() / own.exp().sum()
+    ranks = (scores + vectors.get("preference", 0)).tolist()
+    size = rules.experts // rules.groups
+    groups = [range(first, first + size) for first in range(0, rules.experts, size)]
+    groups.sort(key=lambda group: -sum(sorted(ranks[expert] for expert in group)[-rules.group_top :]))
+    candidates = [expert for group in groups[: rules.chosen_groups] for expert in group]
+    experts = sorted(candidates, key=lambda expert: -ranks[expert])[: rules.chosen]
+    shares = scores[experts] / (scores[experts].sum() if rules.renormalise else 1) * rules.scale
+    shares *= vectors["gains"][experts] if "gains" in vectors else 1
+    return experts, torch.cat([shares, logits[rules.experts :].sigmoid()])
+
+
+def conformance() -> Iterator[RouteCase]:
+    yield RouteCase(Routing(128, 8), shared=True, dtype=torch.bfloat16)
+    yield RouteCase(Routing(6, 3, renormalise=False), ("bias", "gains"), dtype=torch.float32)
+    yield RouteCase(Routing(40, 6, sigmoid=True, scale=2.5, groups=8, chosen_groups=3), ("preference",))
+    yield RouteCase(Routing(24, 2, renormalise=False, groups=4, group_top=1))

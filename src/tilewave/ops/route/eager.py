@@ -1,0 +1,27 @@
+"""The `torch` back end of `route`."""
+
+import torch
+
+from tilewave.ops.route.problem import Route
+from tilewave.runtime.tensor_spec import Tensors
+
+
+def run(problem: Route, tensors: Tensors) -> None:
+    routing = problem.routing
+    logits, shared = (tensors["x"].float() @ tensors["weight"].float().T).tensor_split([routing.experts], 1)
+    logits = logits + tensors.get("bias", 0)
+    scores = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
+    ranks = scores + tensors.get("preference", 0)
+    if routing.groups > 1:
+        grouped = ranks.unflatten(1, (routing.groups, -1))
+        worth = grouped.topk(routing.group_top).values.sum(2)
+        losers = worth.topk(routing.groups - routing.chosen_groups, largest=False).indices
+        grouped.scatter_(1, losers[:, :, None].expand(-1, -1, grouped.shape[2]), -torch.inf)
+    experts = ranks.topk(routing.chosen).indices
+    shares = scores.gather(1, experts)
+    if routing.renormalise:
+        shares /= shares.sum(1, keepdim=True) + 1e-20
+    if problem.gains:
+        shares *= tensors["gains"][experts]
+    tensors["experts"].copy_(experts)
+    torch.cat([shares * routing.scale, shared.sigmoid()], 1, out=tensors["shares"])

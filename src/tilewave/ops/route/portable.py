@@ -1,0 +1,172 @@
+"""The `triton` back end of `route`: `score` multiplies, in splits of the inputs, and `choose` does the rest."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewave.kernels.addressing import Rows, entries, load_rows, row_start, rows
+from tilewave.kernels.numbers import INTERPRETED, NEG_INF, decode, operand
+from tilewave.kernels.overlap import pdl_wait
+from tilewave.ops.route.problem import Route
+from tilewave.runtime.launch import Launch, Plan, ceil_div, options, power_of_two
+from tilewave.runtime.tensor_spec import TensorSpec
+from tilewave.target import Target
+
+TILE = tl.constexpr(32)  # tokens, and experts
+SPLITS = tl.constexpr(1 if INTERPRETED else 4)  # always as many, so that a token's logits do not depend on the batch
+TOKENS = tl.constexpr(32 if INTERPRETED else 1)  # of a program that chooses; the interpreter's time goes by operations
+LOWEST = tl.constexpr(-3e38)  # the rank of a NaN, which is still above that of an expert that is out
+
+
+class Rules(NamedTuple):
+    experts: tl.constexpr
+    chosen: tl.constexpr
+    sigmoid: tl.constexpr
+    renormalise: tl.constexpr
+    scale: tl.tensor
+    groups: tl.constexpr
+    chosen_groups: tl.constexpr
+    group_top: tl.constexpr
+    has_shared: tl.constexpr
+    block: tl.constexpr  # a power of two that covers the experts
+    chosen_block: tl.constexpr
+
+
+def plan(problem: Route, target: Target) -> Plan:
+    routing, x = problem.routing, problem.x
+    (tokens, inputs), lines = x.shape, problem.weight.shape[0]
+    parts = TensorSpec.new("parts", (SPLITS.value, tokens, lines), torch.float32)
+    is_half = x.dtype.itemsize == 2
+    arguments = (rows(x), rows(problem.weight), entries(parts), tokens, lines, inputs, 128 if is_half else 32)
+    grid = (ceil_div(tokens, TILE.value), ceil_div(lines, TILE.value), SPLITS.value)
+    settings = options(target, 4, 1 if target.is_amd else 3, resident=2)
+    scoring = Launch("score", score, grid, (*arguments, target.has_pdl), settings, "32 x 32, 4 warps", is_half)
+
+    constants = {name: getattr(routing, name) for name in vars(routing).keys() - {"scale"}}
+    constants |= {"has_shared": problem.has_shared, "block": power_of_two(routing.experts)}
+    constants |= {"chosen_block": power_of_two(routing.chosen)}
+    rules = Rules(scale=float(routing.scale), **{name: tl.constexpr(value) for name, value in constants.items()})
+    operands = map(entries, (parts, problem.bias, problem.preference, problem.gains, *problem.results))
+    choosing = Launch(
+        "choose",
+        choose,
+        (ceil_div(tokens, TOKENS.value),),
+        (*operands, tokens, rules, target.has_pdl),
+        options(target, 1, resident=8),
+    )
+    return Plan([scoring, choosing], [parts])
+
+
+@triton.jit
+def score(
+    x: Rows,
+    weight: Rows,
+    parts: Rows,
+    tokens: tl.tensor,
+    lines: tl.tensor,
+    INPUTS: tl.constexpr,
+    STEP: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    pdl_wait(USE_PDL)
+    dtype: tl.constexpr = x.base.dtype.element_ty
+    token, line = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    split = tl.program_id(2)
+    sums = tl.zeros([TILE, TILE], tl.float32)
+    for step in range(split, (INPUTS + STEP - 1) // STEP, SPLITS):
+        channels = step * STEP + tl.arange(0, STEP)
+        part = load_rows(x, row_start(x, (token,)), token < tokens, channels, INPUTS)
+        weights = load_rows(weight, row_start(weight, (line,)), line < lines, channels, INPUTS)
+        sums = tl.dot(operand(part, dtype), tl.trans(operand(weights, dtype)), sums, input_precision="ieee")
+    inside = (token < tokens)[:, None] & (line < lines)[None, :]
+    tl.store(row_start(parts, (split, token[:, None], line[None, :])), sums, inside)
+
+
+@triton.jit
+def _logits(parts: Rows, token: tl.tensor, line: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    total = 0.0
+    for split in tl.static_range(SPLITS):
+        total += tl.load(row_start(parts, (token * 0 + split, token, line)), inside, 0.0)
+    return total
+
+
+@triton.jit
+def _of_experts(vector: Rows, expert: tl.tensor, rules: Rules) -> tl.tensor:
+    return decode(tl.load(row_start(vector, (expert,)), expert < rules.experts, 0.0), tl.float32)
+
+
+@triton.jit
+def _best(ranks: tl.tensor, expert: tl.tensor, rules: Rules) -> tl.tuple:
+    """Each token's highest rank, and the first expert that has it."""
+    highest = tl.max(ranks, 1, keep_dims=True)
+    return highest, tl.min(tl.where(ranks == highest, expert, rules.block), 1, keep_dims=True)
+
+
+@triton.jit
+def _in_best_groups(ranks: tl.tensor, expert: tl.tensor, rules: Rules) -> tl.tensor:
+    own_group = expert // (rules.experts // rules.groups)
+    worth = tl.full(ranks.shape, NEG_INF, tl.float32)  # of each expert's group
+    for group in range(rules.groups):
+        members, total = tl.where(own_group == group, ranks, NEG_INF), 0.0
+        for _ in tl.static_range(rules.group_top):
+            highest, first = _best(members, expert, rules)
+            members = tl.where(expert == first, NEG_INF, members)
+            total += highest
+        worth = tl.where(own_group == group, tl.maximum(total, LOWEST), worth)
+    kept = tl.full(ranks.shape, NEG_INF, tl.float32)
+    for _ in range(rules.chosen_groups):
+        wins = own_group == _best(worth, expert, rules)[1] // (rules.experts // rules.groups)
+        kept = tl.where(wins, ranks, kept)
+        worth = tl.where(wins, NEG_INF, worth)
+    return kept
+
+
+@triton.jit
+def choose(
+    parts: Rows,
+    bias: Rows,
+    preference: Rows,
+    gains: Rows,
+    experts_out: Rows,
+    shares_out: Rows,
+    tokens: tl.tensor,
+    rules: Rules,
+    USE_PDL: tl.constexpr,
+) -> None:
+    pdl_wait(USE_PDL)
+    token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS))[:, None]
+    expert, place = tl.arange(0, rules.block)[None, :], tl.arange(0, rules.chosen_block)[None, :]
+    exists = expert < rules.experts
+    logits = _logits(parts, token, expert, exists & (token < tokens))
+    if bias is not None:
+        logits += _of_experts(bias, expert, rules)
+    logits = tl.where(exists, logits, NEG_INF)
+    if rules.sigmoid:
+        scores = 1 / (1 + tl.exp(-logits))
+    else:
+        scores = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
+        scores /= tl.sum(scores, 1, keep_dims=True)
+    ranks = scores if preference is None else scores + _of_experts(preference, expert, rules)
+    ranks = tl.where(exists, tl.where(ranks > LOWEST, ranks, LOWEST), NEG_INF)
+    if rules.groups > 1:
+        ranks = _in_best_groups(ranks, expert, rules)
+
+    chosen = tl.zeros([TOKENS, rules.chosen_block], tl.int32)
+    shares = tl.zeros([TOKENS, rules.chosen_block], tl.float32)
+    for index in range(rules.chosen):
+        first = _best(ranks, expert, rules)[1]
+        chosen = tl.where(place == index, first, chosen)
+        shares = tl.where(place == index, tl.sum(tl.where(expert == first, scores, 0.0), 1, keep_dims=True), shares)
+        ranks = tl.where(expert == first, NEG_INF, ranks)
+    if rules.renormalise:
+        shares /= tl.sum(shares, 1, keep_dims=True) + 1e-20
+    if gains is not None:
+        shares *= _of_experts(gains, chosen, rules)
+    inside = (token < tokens) & (place < rules.chosen)
+    tl.store(row_start(experts_out, (token, place)), chosen, inside)
+    tl.store(row_start(shares_out, (token, place)), shares * rules.scale, inside)
+    if rules.has_shared:
+        logit = _logits(parts, token, token * 0 + rules.experts, token < tokens)
+        tl.store(row_start(shares_out, (token, token * 0 + rules.chosen)), 1 / (1 + tl.exp(-logit)), token < tokens)

@@ -1,0 +1,62 @@
+"""PyTorch's private names, but for Inductor's. Most are shortcuts, each a few microseconds of every call."""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any, TypeVar
+
+import torch
+
+from tilewave.runtime.compat import private_names
+
+TESTED = "2.11 to 2.13"
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _private_or(name: str, public: Callable[..., Any]) -> Callable[..., Any]:
+    try:
+        return attrgetter(name)(torch)
+    except AttributeError:
+        return public
+
+
+empty_on_current_device = _private_or(
+    "_C._dynamo.guards._empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
+current_device = _private_or("_C._cuda_getDevice", torch.cuda.current_device)
+current_stream = _private_or("_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
+
+# The public route answers only when a GPU is usable, and the doctor asks when none is.
+_architectures = _private_or("_C._cuda_getArchFlags", lambda: " ".join(torch.cuda.get_arch_list()))
+
+
+def built_architectures() -> list[str]:
+    return (_architectures() or "").split()
+
+
+def assume_constant_result(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, which takes seconds to import what it needs."""
+    if torch.__version__ >= "2.14":
+        return torch.compiler.assume_constant_result(function)
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+class ValuelessTensor(torch.Tensor):
+    """A tensor with no storage. An operator that reads one gets what `values_now` gives."""
+
+    def __new__(cls, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Any:
+        with private_names("PyTorch", torch.__version__, TESTED):
+            return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        with private_names("PyTorch", torch.__version__, TESTED):
+            from torch.utils._pytree import tree_map_only
+
+        args, kwargs = tree_map_only(cls, cls.values_now, (args, kwargs or {}))
+        return operator(*args, **kwargs)
+
+    def values_now(self) -> torch.Tensor:
+        raise NotImplementedError

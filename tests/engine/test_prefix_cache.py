@@ -1,0 +1,93 @@
+"""A turn computes only what differs from the cached tokens, to within a page."""
+
+import random
+
+import pytest
+from tiny import alone, engine_of, typist
+
+import tilewave as tw
+from tilewave.engine.request import Request, Sampling
+
+SYSTEM = {"role": "system", "content": "You answer in riddles, and never use the same word twice. " * 2}
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assert_reuses(folder, model, earlier, messages):
+    """`earlier` is the tokens that the cache holds."""
+    tokens = model.tokenize(messages)
+    differing = sum(tokens[:end] != earlier[:end] for end in range(1, len(tokens) + 1))
+    reply = model.generate(messages, max_new_tokens=6)
+    assert model.statistics.prompt_tokens < differing + 16 < len(tokens) / 2
+    assert reply == tw.load(folder, dtype="float32").generate(messages, max_new_tokens=6)
+
+
+def test_a_new_question_under_the_same_system_prompt(folder, model):
+    model.generate([SYSTEM, user("Why?")], max_new_tokens=20)
+    assert_reuses(folder, model, model.tokenize([SYSTEM, user("Why?")]), [SYSTEM, user("How?")])
+
+
+@pytest.mark.parametrize("strips_thinking", [False, True])
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_the_next_turn(folder, model, interrupted, strips_thinking):
+    chat = [SYSTEM, user("Why?")]
+    pieces = model.stream(chat, max_new_tokens=40, stop="#")
+    reply = "".join(next(pieces) for _ in range(3)) if interrupted else "".join(pieces)
+    pieces.close()
+    assert (model.statistics.finish_reason == "abort") == interrupted
+    earlier = model.tokenize(chat) + model.tokenize(reply)
+    answer = {"role": "assistant", "content": reply + "#Because." * strips_thinking}
+    assert_reuses(folder, model, earlier, [*chat, answer, user("Oh?")])
+
+
+def cached_tokens(model, turns):
+    """Each turn makes a prompt from the tokens of the one before. Its reply must be what it is with no prefix cache."""
+    engine, fresh = (engine_of(model, step_tokens=32, prefix_cache=shares) for shares in (True, False))
+    tokens, counts = [], []
+    for turn in turns:
+        request, want = (alone(own, Request(turn(tokens), Sampling(), 100)) for own in (engine, fresh))
+        assert request.tokens == want.tokens
+        tokens = request.tokens
+        counts.append(request.cached_tokens)
+    return counts
+
+
+STEM = random.Random(0).choices(range(95), k=120)
+
+
+def test_every_kind_of_cache_resumes_after_a_reply_and_before_one(each_layout):
+    turns = [lambda _: list(STEM), lambda last: [*last, 1, 2], lambda last: [*last[:219], 3, 4]]
+    assert [count // 16 for count in cached_tokens(each_layout, turns)] == [0, 13, 13]
+
+
+def test_every_kind_of_cache_comes_to_share_a_system_prompt(each_layout):
+    turns = [lambda _, own=own: [*STEM[:70], *[own] * 12] for own in range(3)]
+    assert cached_tokens(each_layout, turns)[-1] == 64
+
+
+def test_a_batch_computes_its_shared_start_once(model):
+    model.generate([[SYSTEM, user(str(number))] for number in range(4)], max_new_tokens=1)
+    assert model.statistics.cached_tokens == 3 * 128
+
+
+def test_it_can_be_switched_off(folder):
+    model = tw.load(folder, prefix_cache=False)
+    for _ in range(2):
+        model.generate("a" * 100, max_new_tokens=1)
+        assert (model.statistics.prompt_tokens, model.statistics.cached_tokens) == (100, 0)
+
+
+def test_keys_that_turned_by_other_frequencies_are_not_shared(tmp_path):
+    typist(
+        tmp_path,
+        max_position_embeddings=48,
+        rope_parameters={"rope_type": "dynamic", "factor": 8.0, "rope_theta": 50.0},
+    )
+    model, text = tw.load(tmp_path, dtype="float32"), "the quick brown fox " * 9
+    cached = []
+    for length in (40, 45, 100, 180, 180):
+        model.generate(text[:length], max_new_tokens=1)
+        cached.append(model.statistics.cached_tokens)
+    assert cached == [0, 40, 0, 0, 176]
