@@ -2,6 +2,9 @@
 
 import threading
 from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from functools import cache, partial
+from queue import SimpleQueue
 
 import torch
 
@@ -14,10 +17,8 @@ class Graphs:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device)
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
         self._pool = torch.cuda.graph_pool_handle()
-        self._thread: threading.Thread | None = None
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._graphs
@@ -28,21 +29,58 @@ class Graphs:
     def capture(self, key: Hashable, step: Callable[[], object]) -> None:
         if len(self._graphs) >= _MOST_GRAPHS:
             self.clear()
-        graph = torch.cuda.CUDAGraph()
-        with _capturing, torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            if self._thread is not threading.current_thread():
-                # Each thread and stream has a handle and a workspace, which cannot be made during a capture.
-                square = torch.ones(16, 16, dtype=torch.float16, device=self._device)
-                torch.mm(square, square)
-                self._thread = threading.current_thread()
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                step()
-            finally:
-                graph.capture_end()
-        self._graphs[key] = graph
+        captured: Future[torch.cuda.CUDAGraph] = Future()
+        with _capturing:
+            _capturing_thread().put((captured, partial(self._record, step)))
+            self._graphs[key] = captured.result()
 
     def clear(self) -> None:
         torch.cuda.current_stream(self._device).synchronize()
         self._graphs.clear()
         self._pool = torch.cuda.graph_pool_handle()
+
+    def _record(self, step: Callable[[], object]) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.device(self._device), torch.cuda.stream(_stream(self._device)), torch.inference_mode():
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                step()
+            finally:
+                graph.capture_end()
+        return graph
+
+
+_Capture = tuple[Future[torch.cuda.CUDAGraph], Callable[[], torch.cuda.CUDAGraph]]
+
+
+@cache
+def _capturing_thread() -> SimpleQueue[_Capture]:
+    """cuBLAS keeps a workspace of 32 MB for each thread and stream that has used it, so one thread captures for all.
+
+    An executor would not do: it refuses work once the main thread has ended, while others may still generate.
+    """
+    waiting: SimpleQueue[_Capture] = SimpleQueue()
+
+    def capture_one() -> None:
+        captured, record = waiting.get()
+        try:
+            captured.set_result(record())
+        except BaseException as error:
+            captured.set_exception(error)
+
+    def serve() -> None:
+        while True:
+            capture_one()  # whose locals would otherwise keep a model alive until the next capture
+
+    threading.Thread(target=serve, name="tilewave-capture", daemon=True).start()
+    return waiting
+
+
+@cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    """The stream that captures. Its handle and workspace are made now, since they cannot be during a capture."""
+    stream = torch.cuda.Stream(device)
+    with torch.cuda.stream(stream):
+        square = torch.ones(16, 16, dtype=torch.float16, device=device)
+        torch.mm(square, square)
+    return stream

@@ -75,7 +75,7 @@ class NativeRunner:
         for shape in sorted(shapes, reverse=True):
             self._hold_logits(shape)
             if self._graphs and shape not in self._graphs:
-                with self._warming_up(), torch.inference_mode():
+                with self._warming_up():
                     self._graphs.capture(shape, partial(self.forward, shape))
 
     def run(self, chunks: Sequence[Chunk]) -> Logits:
