@@ -44,6 +44,8 @@ def smollm():
     """The folder of a real model. Where Hugging Face is out of reach, TILEWAVE_TEST_MODEL names a copy."""
     if "TILEWAVE_TEST_MODEL" in os.environ:
         return Path(os.environ["TILEWAVE_TEST_MODEL"]).resolve()
+    if os.environ.get("HF_HUB_OFFLINE") == "1":
+        pytest.skip("needs Hugging Face")
     # File by file, as transformers fetches: a mirror may hold the files of main, but not the listing of its commit.
     files = "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"
     (folder,) = {Path(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", file)).parent for file in files}

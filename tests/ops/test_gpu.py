@@ -50,6 +50,7 @@ def test_no_call_waits_for_the_device(case, backend):
         trial.run(backend)
     finally:
         torch.cuda.set_sync_debug_mode("default")
+    trial = case.build(DEVICE)  # that call may have changed a state in place
     graph = torch.cuda.CUDAGraph()  # and a capture fails on any wait that PyTorch does not know of
     with torch.cuda.graph(graph):
         result = trial.run(backend)

@@ -65,9 +65,9 @@ def _quantized_width(store: Store | None) -> int:
     return power_of_two(store.source.shape[2]) if store and isinstance(store.cache, QTensorSpec) else 0
 
 
-def _divisor(store: Store | None) -> Divisor | None:
+def _divisor(store: Store | None) -> Divisor:
     divides = store and (store.scale != 1 or store.scale_tensor)
-    return Divisor(store.scale, entries(store.scale_tensor)) if store and divides else None
+    return Divisor(store.scale, entries(store.scale_tensor)) if store and divides else Divisor(None, None)
 
 
 @triton.jit
@@ -144,7 +144,7 @@ def write(
     if q is not None:
         angles = cos_sin(rotary, token, tl.arange(0, rotary.pair_block)[None, :])
         if part == 0:
-            move_heads(q, token, token, rotary, angles, None, STEP)
+            move_heads(q, token, token, rotary, angles, Divisor(None, None), STEP)
     if (slot >= 0) & (slot < slot_count):
         place = (slot // page_size, slot % page_size)
         if together | (part == 1):

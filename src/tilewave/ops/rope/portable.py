@@ -49,7 +49,7 @@ class Move(NamedTuple):
 class Divisor(NamedTuple):
     """What a cache's values are divided by: a number, times each head's own scale if there are any."""
 
-    number: tl.tensor
+    number: tl.tensor  # None if they are not divided; Triton 3.6 cannot test a tuple that holds None for being None
     scales: Rows
 
 
@@ -152,7 +152,7 @@ def read_heads(move: Move, heads: tl.tuple, channels: tl.tensor, END: tl.constex
 
 @triton.jit
 def divided(move: Move, x: tl.tensor, divisor: Divisor, head: tl.tensor) -> tl.tensor:
-    if divisor is not None:
+    if divisor.number is not None:
         x = tl.div_rn(x, scaled_for_head(divisor.number, divisor.scales, tl.minimum(head, move.heads - 1)[:, None]))
     return x
 
@@ -180,7 +180,7 @@ def move_heads(
     divisor: Divisor,
     STEP: tl.constexpr,
 ) -> None:
-    """Move this program's slice of a token's heads to `slot`. `divisor` may be None."""
+    """Move this program's slice of a token's heads to `slot`."""
     for first in range(tl.program_id(1) * STEP, move.heads, tl.num_programs(1) * STEP):
         head = first + tl.arange(0, STEP)
         source = find_heads(move, token, head)
@@ -207,4 +207,5 @@ def move_heads(
 def rope(x: Move, rotary: RopeArgs, tokens: tl.tuple, STEP: tl.constexpr, USE_PDL: tl.constexpr) -> None:
     pdl_wait(USE_PDL)
     token = unravel(tl.program_id(0), tokens)
-    move_heads(x, token, token, rotary, cos_sin(rotary, token, tl.arange(0, rotary.pair_block)[None, :]), None, STEP)
+    angles = cos_sin(rotary, token, tl.arange(0, rotary.pair_block)[None, :])
+    move_heads(x, token, token, rotary, angles, Divisor(None, None), STEP)
