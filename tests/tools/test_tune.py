@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from support import tilewave
+from support import python, tilewave
 
 pytest.importorskip("triton")
 
@@ -128,6 +128,20 @@ def test_every_tile_of_the_tables_can_be_a_start(target):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it would tune")
+def test_candidates_that_spill_or_do_not_fit_are_dropped():
+    script = """
+import torch
+from tilewave.target import TARGETS
+from tilewave.tools.tune import bench, slots
+target = TARGETS["sm_86"]
+slot = next(slot for slot in slots.slots(target) if slot.kind == "decode")
+table = slot.asked.table
+tiles = [table, table | {"keys": 32}, table | {"resident": 8, "warps": 4}, table | {"stages": 5}]
+print([tiles.index(tile) for tile in bench.DeviceBench(slot, target, torch.device("meta")).usable(tiles)])
+"""
+    assert python("-c", script).stdout == "[0, 1]\n"
+
+
 def test_without_a_gpu():
     result = tilewave("tune")
     assert (result.returncode, "no kernels to tune" in result.stderr) == (2, True)

@@ -20,6 +20,7 @@ from tilewave.ops.rope import Rope
 from tilewave.ops.rope.config import yarn_fields
 
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+_STAGED_BYTES = 2**23
 _FREQUENCY_FACTORS = "rope_freqs.weight"
 _YARN = {"beta_fast": "beta_fast", "beta_slow": "beta_slow", "truncate": "truncate", "attn_factor": "attention_factor"}
 # These repeat what the tensors' shapes say, or only describe the training, or only matter for images.
@@ -96,7 +97,7 @@ class GgufCheckpoint(Checkpoint):
                 raw = np.memmap(entry.path, np.uint8, "c", entry.start, entry.size)
             else:
                 raw = np.fromfile(entry.path, np.uint8, entry.size, offset=entry.start)
-            return QTensor.from_ggml(torch.from_numpy(raw).to(device), entry.format.name, entry.shape)
+            return QTensor.from_ggml(_uploaded(raw, device), entry.format.name, entry.shape)
         except (OSError, ValueError) as error:
             raise ModelError(f"{name} cannot be read from {entry.path}: {error}") from None
 
@@ -154,3 +155,17 @@ def _read_shards(path: Path) -> tuple[dict[str, Any], dict[str, header.Entry]]:
             raise ModelError(f"the tensor {min(repeated)!r:.80} stands in {own} and in another shard")
         entries |= more
     return metadata, entries
+
+
+def _uploaded(raw: Any, device: torch.device) -> torch.Tensor:
+    """Through small pinned buffers, which threads can fill side by side. The driver would stage one copy at a time."""
+    if device.type != "cuda":
+        return torch.from_numpy(raw).to(device)
+    uploaded = torch.empty(len(raw), dtype=torch.uint8, device=device)
+    for start in range(0, len(raw), _STAGED_BYTES):
+        part = raw[start : start + _STAGED_BYTES]
+        staged = torch.empty(len(part), dtype=torch.uint8, device="cpu", pin_memory=True)
+        np.copyto(staged.numpy(), part)
+        uploaded[start : start + len(part)].copy_(staged, non_blocking=True)
+    torch.cuda.current_stream(device).record_event().synchronize()  # so that buffers do not pile up behind a slow bus
+    return uploaded

@@ -9,7 +9,7 @@ from tilewave.kernels.addressing import Rows, clamp, elements, load_rows, row_st
 from tilewave.kernels.blocks import load_blocks
 from tilewave.kernels.numbers import LOG2_E, NEG_INF, decode, operand, stored_operand
 from tilewave.kernels.overlap import pdl_wait, prefetch
-from tilewave.ops.attention import softmax
+from tilewave.ops.attention import dealing, softmax
 from tilewave.ops.attention.jobs import Batch, Job, Queries, Work, find_job, item_count, query_start, unpack_rows
 from tilewave.ops.attention.results import Results, finish_rows, store_part
 from tilewave.ops.attention.softmax import Scoring
@@ -44,6 +44,7 @@ class Head(NamedTuple):
     streamed: tl.constexpr  # no other program reads these keys
     k_quantized: tl.constexpr  # in blocks of a quantized format
     v_quantized: tl.constexpr
+    dealt: tl.constexpr  # the products take the channels in the order in which lanes decode them
     early: tl.constexpr  # it may look for its keys before the previous kernel has ended
 
 
@@ -146,7 +147,8 @@ def _attend(
         if not V_IS_LAST:
             v = k[0] if head.v_is_main else _load_values(inputs.v, place, valid, head, dtype)
         for part in tl.static_range(len(k)):
-            products = tl.dot(q[part], tl.trans(k[part]), products, input_precision="ieee")
+            columns = dealing.keys(k[part]) if head.dealt else tl.trans(k[part])
+            products = tl.dot(q[part], columns, products, input_precision="ieee")
     else:
         # The compiler must not know this bound, or it unrolls the loop and spills. The group is never 0.
         for first in range(0, tl.minimum(batch.group, 1) * head.size, head.chunk):
@@ -169,6 +171,8 @@ def _attend(
 
     if V_IS_LAST:  # where registers are short
         v = _load_values(inputs.v, place, valid, head, dtype)
+    if head.dealt:
+        v = dealing.values(v)
     summed = tl.dot(operand(weights, dtype), v, summed * rescale[:, None], input_precision="ieee")
     return summed, row_max, row_sum
 
@@ -232,6 +236,8 @@ def flash(
         pdl_wait(USE_PDL, waits)
     if head.chunk == 0:
         q = _load_head(inputs.q, False, q_starts, queries.valid, head, inputs.q.base.dtype.element_ty)
+        if head.dealt:
+            q = [tl.trans(dealing.keys(part)) for part in q]
     else:
         q = (q_starts,)
     scale = scaled_for_head(scoring.scale, scoring.k_scales, job.kv_head)
@@ -264,6 +270,8 @@ def flash(
             bias = _load_tree(batch, job, queries, keys)
             state = _attend(state, q, queries, step, keys, valid, bias, scale, job, inputs, batch, scoring, head)
 
+    if head.dealt:
+        state = (dealing.gathered(state[0]), state[1], state[2])
     channels = tl.program_id(1) * head.value_block + tl.arange(0, head.value_block)
     if job.splits > 1:
         store_part(results, batch, job, rows, channels, state, ROWS)

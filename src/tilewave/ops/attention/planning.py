@@ -12,20 +12,21 @@ import torch
 import triton.language as tl
 
 from tilewave.kernels import addressing
+from tilewave.kernels.numbers import INTERPRETED
 from tilewave.ops.attention.jobs import HEADER, Batch, Work
 from tilewave.ops.attention.problem import MAX_ROWS, MAX_SPLITS, MAX_TOKENS, Attention
-from tilewave.ops.attention.results import Results, combine
+from tilewave.ops.attention.results import MERGED_AT_ONCE, PIECE, Results, combine
 from tilewave.ops.attention.schedule import Rule, schedule
 from tilewave.ops.attention.softmax import Scoring
-from tilewave.runtime.launch import Launch, Plan, ceil_div, options, power_of_two
+from tilewave.runtime.launch import Launch, Plan, ceil_div, options
 from tilewave.runtime.tensor_spec import TensorSpec
 from tilewave.runtime.tracing import untraced
 from tilewave.target import Target
 
 DECODE_ROWS = 32  # a sequence with up to this many query tokens x heads in a group counts as decode
 MIN_SPLIT_KEYS = 128  # a shorter split spends more on starting and merging than it saves
-RAGGED_WAVES = 3  # items for each resident program, when lengths differ
-MERGED_AT_ONCE = 32  # splits
+RAGGED_WAVES = 2  # items for each resident program, when lengths differ
+COMBINE_RESIDENT = 8  # programs of `combine` on a processor
 MATRIX_SHARE = 0.51  # of its peak that prefill reaches, over the share of the bandwidth that decode does
 INVARIANT_SPLIT_KEYS, INVARIANT_SPLITS = 512, 32  # a rule that looks at the sequence's own length only
 
@@ -61,7 +62,7 @@ def plan(problem: Attention, target: Target, decode: Kernel, prefill: Kernel, id
         works.append(work)
         rules.append(rule)
         attends.append(kernel.launch(Share(batch, work, scoring, results)))
-        combines.append(_combine(problem, target, name, kernel, Share(batch, work, scoring, results), rows))
+        combines.append(_combine(problem, target, name, kernel, Share(batch, work, scoring, results)))
         scratch += [results.parts, results.part_lses]
         if idle and name == "decode":
             attends.append(idle.launch(Share(batch, work._replace(capacity=0), scoring, results)))
@@ -125,8 +126,6 @@ def _cut(problem: Attention, target: Target, name: str, kernel: Kernel, rows: ra
     planned = bool(rows) and (ragged_queries or ragged_keys or many_rounds or problem.batch_invariant)
     if not planned and not problem.num_splits:
         max_splits = max(1, min(even_items // max(least_tiles, 1), max_splits))
-        if max_splits > MERGED_AT_ONCE:  # a split or two more would cost `combine` another round
-            max_splits -= max_splits % MERGED_AT_ONCE * (max_splits % MERGED_AT_ONCE <= 2)
     capacity = most_tiles * max_splits if rows else 0
     if planned and ragged_items and not problem.num_splits:
         capacity = min(capacity, most_tiles + ragged_items)
@@ -190,12 +189,14 @@ def _results(problem: Attention, name: str, work: Work, kernel: Kernel) -> Resul
     )
 
 
-def _combine(problem: Attention, target: Target, name: str, kernel: Kernel, share: Share, rows: range) -> Launch:
-    work, channels = share.work, power_of_two(problem.value_size)
-    heads = problem.batch * problem.kv_heads if work.capacity and work.max_splits > 1 else 0
-    typical_rows = min(problem.q.shape[0] * problem.q.shape[1] * problem.group // max(problem.batch, 1), len(rows))
-    grid = (heads, max(1, min(typical_rows, 8 * target.processors // max(heads, 1))))
-    block = min(MERGED_AT_ONCE, 4096 // channels)
-    arguments = (share.results, share.batch, work, kernel.rows, block, channels, target.has_pdl)
+def _combine(problem: Attention, target: Target, name: str, kernel: Kernel, share: Share) -> Launch:
+    """It has programs enough to merge every tile in one round, or else all that can run at once."""
+    work = share.work
+    jobs = work.capacity * problem.kv_heads if work.max_splits > 1 else 0
+    pieces = min(problem.q.shape[1] * problem.group, kernel.rows) * problem.value_size // PIECE.value
+    helpers = ceil_div(4 * pieces, MERGED_AT_ONCE.value)  # at least a quarter of a block's splits are real
+    most = 3 if INTERPRETED else COMBINE_RESIDENT * target.processors  # the interpreter runs one after another
+    arguments = (share.results, share.batch, work, kernel.rows, target.has_pdl)
     detail = f"{'up to ' if work.planned else ''}{untraced(work.max_splits)} splits"
-    return Launch(f"combine_{name}", combine, grid, arguments, options(target, 4, resident=4), detail)
+    settings = options(target, 2, resident=COMBINE_RESIDENT)
+    return Launch(f"combine_{name}", combine, (min(jobs * helpers, most),), arguments, settings, detail)

@@ -58,8 +58,9 @@ def kernel(name: str, problem: Attention, target: Target, tile: tiles.Tile) -> p
         v_is_main=tl.constexpr(v_is_main),
         streamed=tl.constexpr(name != "prefill"),
         k_quantized=tl.constexpr(isinstance(problem.k, QTensorSpec)),
-        early=tl.constexpr(early),
         v_quantized=tl.constexpr(isinstance(problem.v, QTensorSpec)),
+        dealt=tl.constexpr(name == "decode" and not chunk and tiles.deals(problem, target)),
+        early=tl.constexpr(early),
     )
     inputs = Inputs(rows(problem.q), stored(problem.k), stored(problem.v), pages(problem))
     values = min(value_block, problem.value_size)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewave.kernels.addressing import Rows, row_start, scaled_for_head, store_rows
-from tilewave.kernels.numbers import LN_2, NEG_INF, decode
+from tilewave.kernels.addressing import Rows, row_start, scaled_for_head
+from tilewave.kernels.numbers import LN_2, NEG_INF, decode, encode
 from tilewave.kernels.overlap import pdl_wait
 from tilewave.ops.attention.jobs import (
     Batch,
@@ -14,12 +14,17 @@ from tilewave.ops.attention.jobs import (
     Queries,
     Sequence,
     Work,
+    find_job,
+    item_count,
     items_of,
     query_start,
-    read_sequence,
     unpack_rows,
 )
+from tilewave.ops.attention.problem import MAX_SPLITS
 from tilewave.ops.attention.softmax import finite, normalizer
+
+PIECE = tl.constexpr(8)  # channels of a row that are merged together: one sector of the cache
+MERGED_AT_ONCE = tl.constexpr(MAX_SPLITS)  # pieces times splits
 
 
 class Results(NamedTuple):
@@ -66,59 +71,63 @@ def store_part(
     tl.store(pointers, summed * factor[:, None], valid[:, None] & (channels < results.channels)[None, :])
 
 
+@triton.constexpr_function
+def _block_splits(shape: int) -> int:
+    """A tile is merged in the first shape of block that has enough."""
+    return (1, 2, 4, 16, 64, MAX_SPLITS)[shape]
+
+
 @triton.jit
-def _merge_rows(
+def _merge(
     results: Results,
     batch: Batch,
-    sequence: Sequence,
-    items: tl.tuple,
-    TILE_ROWS: tl.constexpr,
+    job: Job,
+    split: tl.tensor,
+    helper: tl.tensor,
+    helpers: tl.tensor,
     ROWS: tl.constexpr,
     SPLITS: tl.constexpr,
-    CHANNELS: tl.constexpr,
 ) -> None:
-    """Merge blocks of [ROWS, SPLITS, CHANNELS], in a fixed order."""
-    first_item, tiles, splits = items
-    kv_head, channels = tl.program_id(0) % batch.kv_heads, tl.arange(0, CHANNELS)
-    for first_row in range(tl.program_id(1) * ROWS, sequence.rows, tl.num_programs(1) * ROWS):
-        rows = first_row + tl.arange(0, ROWS)
-        queries = unpack_rows(batch, sequence, kv_head, rows)
-        tile_item = first_item + (tiles - 1 - first_row // TILE_ROWS) * splits
-        row_max, row_sum = tl.full([ROWS], NEG_INF, tl.float32), tl.zeros([ROWS], tl.float32)
-        summed = tl.zeros([ROWS, CHANNELS], tl.float32)
-        for first_split in range(0, splits, SPLITS):
-            split = first_split + tl.arange(0, SPLITS)[None, :]
-            part = _part(batch, tile_item + split, kv_head, (rows % TILE_ROWS)[:, None], TILE_ROWS)
-            valid = queries.valid[:, None] & (split < splits)
-            lses = tl.load(results.part_lses + part, valid, NEG_INF)
-            pointers = results.parts + part[:, :, None] * results.channels + channels[None, None, :]
-            outs = tl.load(pointers, valid[:, :, None] & (channels < results.channels)[None, None, :], 0.0)
-            new_max = tl.maximum(row_max, tl.max(lses, 1))
-            weights, rescale = tl.exp2(lses - finite(new_max)[:, None]), tl.exp2(row_max - finite(new_max))
-            summed = summed * rescale[:, None] + tl.sum(outs * weights[:, :, None], 1)
-            row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
-        out = summed * finish_rows(results, sequence, kv_head, queries, row_max, row_sum)[:, None]
-        starts = query_start(results.out, sequence, queries)
-        store_rows(results.out, starts, queries.valid, channels, results.channels, out)
+    """Merge one helper's share of the tile's pieces. A block holds all the splits of its pieces."""
+    PIECES: tl.constexpr = MERGED_AT_ONCE // SPLITS
+    ACROSS: tl.constexpr = results.channels // PIECE
+    pieces = tl.minimum(job.sequence.rows - job.first_row, ROWS) * ACROSS
+    splits = tl.arange(0, SPLITS)[None, :]
+    for first in range((split + job.splits * helper) * PIECES, pieces, job.splits * helpers * PIECES):
+        piece = first + tl.arange(0, PIECES)
+        rows, channels = piece // ACROSS, (piece % ACROSS * PIECE)[:, None] + tl.arange(0, PIECE)[None, :]
+        part = _part(batch, job.item - split + splits, job.kv_head, rows[:, None], ROWS)
+        valid = (piece < pieces)[:, None] & (splits < job.splits)
+        lses = tl.load(results.part_lses + part, valid, NEG_INF)
+        pointers = results.parts + part[:, :, None] * results.channels + channels[:, None, :]
+        outs = tl.load(pointers, valid[:, :, None], 0.0)
+
+        row_max = tl.max(lses, 1)
+        weights = tl.exp2(lses - finite(row_max)[:, None])
+        queries = unpack_rows(batch, job.sequence, job.kv_head, job.first_row + rows)
+        queries = Queries((piece < pieces) & (piece % ACROSS == 0), queries.token, queries.head)  # which store the LSE
+        factor = finish_rows(results, job.sequence, job.kv_head, queries, row_max, tl.sum(weights, 1))
+        out = encode(tl.sum(outs * weights[:, :, None], 1) * factor[:, None], results.out.base.dtype.element_ty)
+        starts = query_start(results.out, job.sequence, queries)[:, None]
+        tl.store(starts + channels.to(tl.int64) * results.out.channel_stride, out, (piece < pieces)[:, None])
 
 
 @triton.jit
-def combine(
-    results: Results,
-    batch: Batch,
-    work: Work,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    USE_PDL: tl.constexpr,
-) -> None:
-    """Merge the splits, BLOCK parts at a time. Axis 0 is the sequence and KV head; axis 1 strides over the rows."""
-    sequence = read_sequence(batch, tl.program_id(0) // batch.kv_heads)
-    items = items_of(work, sequence, ROWS)  # complete before the attention kernel let this one start
-    splits = items[2]
-    # Programs with nothing to merge leave at once. The first waits, so that this kernel never ends before that one.
-    pdl_wait(USE_PDL, (splits > 1) | (tl.program_id(0) == 0))
-    if splits > 4:
-        _merge_rows(results, batch, sequence, items, ROWS, 1, BLOCK, CHANNELS)
-    elif splits > 1:
-        _merge_rows(results, batch, sequence, items, ROWS, BLOCK // 4, 4, CHANNELS)
+def combine(results: Results, batch: Batch, work: Work, ROWS: tl.constexpr, USE_PDL: tl.constexpr) -> None:
+    """Merge the splits, in a fixed order.
+
+    Each job of the attention kernel gets as many programs as there are to go round. Those of a tile's jobs share out
+    its pieces, so all read about as much, whatever the mix of sequences.
+    """
+    jobs = item_count(work) * batch.kv_heads  # the table was complete before the attention kernel let this one start
+    helpers = tl.maximum(tl.num_programs(0) // tl.maximum(jobs, 1), 1)
+    for task in tl.range(tl.program_id(0), jobs * helpers, tl.num_programs(0), disable_licm=True):
+        item = task % jobs // batch.kv_heads
+        job = find_job(batch, work, item, task % batch.kv_heads, ROWS, 1)
+        if job.splits > 1:
+            split = (item - items_of(work, job.sequence, ROWS)[0]) % job.splits
+            pdl_wait(USE_PDL)
+            for shape in tl.static_range(1, 6):
+                if (job.splits > _block_splits(shape - 1)) & (job.splits <= _block_splits(shape)):
+                    _merge(results, batch, job, split, task // jobs, helpers, ROWS, _block_splits(shape))
+    pdl_wait(USE_PDL, tl.program_id(0) == 0)  # so that this kernel never ends before that one

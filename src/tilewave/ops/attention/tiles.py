@@ -1,7 +1,7 @@
 """Tile sizes of the portable kernel, for each family of chips.
 
-Hopper's for 16-bit heads up to 128 were timed on an H100. The others are the largest that `tilewave audit` finds to fit
-in shared memory with no spills under every supported Triton; nothing has timed them.
+Hopper's for 16-bit heads up to 128, and for decode from blocks, were timed on an H100. The others are the largest that
+`tilewave audit` finds to fit in shared memory with no spills under every supported Triton; nothing has timed them.
 """
 
 from dataclasses import dataclass
@@ -112,6 +112,14 @@ _NVIDIA_DECODE: Table = {
     576: (Tile(16, 32, 8, 2),),
     _FLOAT32: (Tile(16, 32, 4, chunk=32, values=128, resident=2),),
 }
+# For `deals`, by exact head size. A program of one warp has no barrier, and its weights stay in registers.
+_DEALT_DECODE = {
+    64: Tile(16, 32, 1, 2, resident=8),
+    128: Tile(16, 32, 1, 2, resident=8),
+    256: Tile(16, 64, 4, 2, resident=2),
+    512: Tile(16, 32, 4, 2, resident=2),
+    576: Tile(16, 32, 4, 2, resident=2),
+}
 _CDNA_DECODE: Table = {
     64: (Tile(16, 128, 4, resident=2),),
     128: (Tile(16, 64, 4, resident=2),),
@@ -145,28 +153,45 @@ _DECODE["rdna3.5"] = _DECODE["rdna3"]
 _DECODE["cdna4"] = _CDNA_DECODE | {128: (Tile(16, 64, 4, 2, resident=2), *_CDNA_DECODE[128])}
 
 # The rest are for head sizes over 64, up to 128.
-_HOPPER_BLOCKS_DECODE = Tile(16, 64, 4, 2, resident=3)
 _HOPPER_TREE_PREFILL = Tile(64, 32, 4, 2)
 _HOPPER_SHORT_DECODE = Tile(16, 128, 4, resident=2)
 _RDNA3_BLOCKS_DECODE = Tile(16, 16, 1, resident=8)  # one wave passes its weights on in registers, with no barrier
 _RDNA3_WHOLE_PREFILL = Tile(128, 16, 8)  # it has no register to spare for masks of channels, or for 64-bit addresses
 
 
+def deals(problem: Attention, target: Target) -> bool:
+    """Whether decode takes its channels in the orders of `dealing`. For other heads, and formats, that would spill."""
+    if target.is_amd or not _in_blocks(problem) or _is_biased(problem) or problem.q.dtype.itemsize != 2:
+        return False
+    if problem.head_size > 256 and (
+        target.family != "hopper" or {*map(format_name, (problem.k, problem.v))} != {"q8_0"}
+    ):
+        return False
+    return problem.head_size in _DEALT_DECODE and problem.value_size == min(problem.head_size, 512)
+
+
+def _in_blocks(problem: Attention) -> bool:
+    return isinstance(problem.k, QTensorSpec) and isinstance(problem.v, QTensorSpec)
+
+
+def _is_biased(problem: Attention) -> bool:
+    return bool(problem.mask or problem.tree_mask or problem.alibi_slopes)
+
+
 def choose(problem: Attention, target: Target) -> Tiles:
     size = max(problem.head_size, problem.value_size)
     row = _FLOAT32 if problem.q.dtype.itemsize == 4 else min(limit for limit in _NVIDIA_DECODE if limit >= size)
-    biased = bool(problem.mask or problem.tree_mask or problem.alibi_slopes)
+    biased = _is_biased(problem)
     busy = biased or problem.quantized
     decode, prefill = (table[target.family][row][-1 if busy else 0] for table in (_DECODE, _PREFILL))
-    in_blocks = isinstance(problem.k, QTensorSpec) and isinstance(problem.v, QTensorSpec)
-    if row == 128 and target.family == "hopper" and in_blocks:
-        decode = _HOPPER_BLOCKS_DECODE
+    if deals(problem, target):
+        decode = _DEALT_DECODE[problem.head_size]
     if row == 128 and target.family == "hopper" and problem.tree_mask and problem.quantized:
         prefill = _HOPPER_TREE_PREFILL
     is_near = max(problem.k.ptr_range(), problem.v.ptr_range()) < 2**31
     if row == problem.head_size == problem.value_size == 128 and is_near and target.family.startswith("rdna3"):
         prefill = prefill if problem.tree_mask else _RDNA3_WHOLE_PREFILL
-        if in_blocks and problem.q.dtype == torch.float16 and not biased:
+        if _in_blocks(problem) and problem.q.dtype == torch.float16 and not biased:
             decode = _RDNA3_BLOCKS_DECODE
     short = target.family == "hopper" and row in (64, 128) and not busy
     if problem.layout == "paged" and not biased:

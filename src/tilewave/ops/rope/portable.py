@@ -1,7 +1,7 @@
 """The `triton` back end of the rotary embedding, and the device functions that the cache writer shares."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -50,7 +50,7 @@ class Divisor(NamedTuple):
     """What a cache's values are divided by: a number, times each head's own scale if there are any."""
 
     number: tl.tensor  # None if they are not divided; Triton 3.6 cannot test a tuple that holds None for being None
-    scales: Rows
+    scales: Any  # Rows, or None
 
 
 def rope_args(rotation: Rotation) -> RopeArgs:

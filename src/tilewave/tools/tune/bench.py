@@ -30,7 +30,7 @@ class DeviceBench:
                 every = kernels.builds([(self._slot.name, self._slot.case)], [self._target], ["triton"])
             builds.append(next(build for build in every if build.launch.name == KERNELS[self._slot.kind]))
         audited = zip(tiles, kernels.inspect_all(builds, None), strict=True)
-        return [tile for tile, kernel in audited if not baseline.faults(kernel) and not kernel.spills]
+        return [tile for tile, kernel in audited if not any(baseline.faults(kernel)) and not kernel.spills]
 
     def microseconds(self, tile: Fields) -> float:
         return timing.microseconds(self._run(tile)[1], self._device)

@@ -7,7 +7,7 @@ decodes, beside the portable prefill.
 
 from dataclasses import dataclass
 from math import gcd
-from typing import Any
+from typing import Any, NamedTuple
 
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
@@ -64,23 +64,44 @@ def declines(problem: Attention, target: Target) -> str:
     return ""
 
 
-def _cuts(problem: Attention) -> tuple[int, int, int, bool]:
-    """The head's main part and tail, V's width, and whether V is the main part."""
-    main, tail = portable.cut_head(problem.head_size, least=COLUMNS.value)
-    value_block = power_of_two(problem.value_size)
-    return main, tail, value_block, problem.v_in_k and value_block == main > 256
+class Cuts(NamedTuple):
+    """How the channels are cut, since a tile's sides are powers of two. `Shape` describes the fields."""
+
+    main: int
+    tail: int
+    tail_used: int
+    value_main: int
+    value_tail: int
+    v_is_main: bool
+
+    @property
+    def keys(self) -> int:
+        return self.main + self.tail
+
+    @property
+    def values(self) -> int:
+        return self.value_main + self.value_tail
+
+
+def _cuts(problem: Attention) -> Cuts:
+    main, tail_used = portable.cut_head(problem.head_size, least=16)
+    value_main, value_tail = portable.cut_head(problem.value_size, least=COLUMNS.value)
+    if problem.value_size > 256:  # two consumers take half each
+        value_main, value_tail = power_of_two(problem.value_size), 0
+    tail = tail_used and max(tail_used, COLUMNS.value)
+    return Cuts(main, tail, tail_used, value_main, value_tail, problem.v_in_k and value_main == main > 256)
 
 
 def choose(problem: Attention, target: Target) -> Pipeline:
-    main, tail, value_block, v_is_main = _cuts(problem)
-    keys = 128 if value_block <= 128 and main + tail <= 192 else 64
-    q_rows = 64 if value_block > 256 else 128
-    room = target.shared_bytes - _BARRIER_BYTES - 2 * q_rows * (main + tail + (keys if value_block > 256 else 0))
-    stages = min(2, room // (2 * keys * (main + tail + (0 if v_is_main else value_block))))
+    cuts = _cuts(problem)
+    keys = 128 if cuts.values <= 128 and cuts.keys <= 192 else 64
+    q_rows = 64 if cuts.values > 256 else 128
+    room = target.shared_bytes - _BARRIER_BYTES - 2 * q_rows * (cuts.keys + (keys if cuts.values > 256 else 0))
+    stages = min(2, room // (2 * keys * (cuts.keys + (0 if cuts.v_is_main else cuts.values))))
     # This size is bound by the softmax, which a third consumer hides better than overlap does. Later ptxas spills it.
-    if main + tail == value_block == 64 and compiler.VERSION.startswith("3.6"):
+    if cuts.keys == cuts.values == 64 and compiler.VERSION.startswith("3.6"):
         return Pipeline(3, keys, 3, overlap=False)
-    needs_registers = v_is_main or problem.softcap or (problem.tree_mask and value_block == 256)
+    needs_registers = cuts.v_is_main or problem.softcap or (problem.tree_mask and cuts.values == 256)
     return Pipeline(2, keys, stages, overlap=not needs_registers)
 
 
@@ -90,24 +111,21 @@ def plan(problem: Attention, target: Target) -> Plan:
         return planning.plan(problem, target, quantized.kernel(problem, target), prefill)
     pipeline = choose(problem, target)
     prefill = _kernel("hopper_prefill", problem, target, pipeline)
-    if _cuts(problem)[3]:
+    if _cuts(problem).v_is_main:
         return planning.plan(problem, target, _kernel("hopper_decode", problem, target, pipeline), prefill)
     return portable.plan_with(prefill, problem, target)
 
 
 def _kernel(name: str, problem: Attention, target: Target, pipeline: Pipeline) -> planning.Kernel:
-    main, tail, value_block, v_is_main = _cuts(problem)
-    share_rows, keys = value_block > 256, pipeline.keys
+    cuts = _cuts(problem)
+    share_rows, keys = cuts.values > 256, pipeline.keys
     tile_rows = CONSUMER_ROWS.value * (1 if share_rows else pipeline.consumers)
     box = gcd(keys, problem.k.shape[1]) if problem.layout == "paged" else keys
     constants = {
         "size": problem.head_size,
-        "main": main,
-        "tail": tail,
-        "value_block": value_block,
+        **cuts._asdict(),
         "box": box,
-        "width": min(value_block, 256),
-        "v_is_main": v_is_main,
+        "width": min(cuts.value_main, 256),
         "rows": tile_rows,
         "share_rows": share_rows,
         "varlen_keys": problem.layout == "varlen",

@@ -88,8 +88,10 @@ def _start_products(memory: Memory, use: gl.tensor, shape: Shape, INDEX: gl.cons
     products = gl.zeros([CONSUMER_ROWS, shape.keys], gl.float32, _accumulator(shape.keys))
     for part in gl.static_range(len(memory.q)):
         queries = memory.q[part].index(prevent_hoisting(INDEX, use))
-        keys = memory.k.parts[part].index(slot).permute((1, 0))
-        products = warpgroup_mma(queries, keys, products, use_acc=part > 0, is_async=True)
+        keys = memory.k.parts[part].index(slot)
+        if part == 1 and shape.tail_used < shape.tail:
+            queries, keys = queries.slice(0, shape.tail_used, dim=1), keys.slice(0, shape.tail_used, dim=1)
+        products = warpgroup_mma(queries, keys.permute((1, 0)), products, use_acc=part > 0, is_async=True)
     return products
 
 
@@ -105,19 +107,35 @@ def _finish_products(
 
 
 @gluon.jit
-def _start_sum(
-    weights: gl.tensor, summed: gl.tensor, memory: Memory, use: gl.tensor, shape: Shape, INDEX: gl.constexpr
-) -> gl.tensor:
-    v = memory.v.parts[0].index(wait_until_full(memory.v, use))
-    if shape.share_rows:
-        return warpgroup_mma(weights, view(v, [2, shape.keys, summed.shape[1]], 2).index(INDEX), summed, is_async=True)
+def _zeros(shape: Shape) -> gl.tuple:
+    """The summed values, for each part of V."""
+    main = gl.zeros([CONSUMER_ROWS, shape.width], gl.float32, _accumulator(shape.width))
+    if shape.value_tail == 0:
+        return (main,)
     else:
-        return warpgroup_mma(weights, v, summed, is_async=True)
+        return main, gl.zeros([CONSUMER_ROWS, shape.value_tail], gl.float32, _accumulator(shape.value_tail))
 
 
 @gluon.jit
-def _finish_sum(pending: gl.tensor, weights: gl.tensor, memory: Memory, use: gl.tensor) -> gl.tensor:
-    summed = warpgroup_mma_wait(0, deps=[pending, weights])[0]
+def _start_sum(
+    weights: gl.tensor, summed: gl.tuple, memory: Memory, use: gl.tensor, shape: Shape, INDEX: gl.constexpr
+) -> gl.tuple:
+    slot = wait_until_full(memory.v, use)
+    v = memory.v.parts[0].index(slot)
+    if shape.share_rows:
+        half = view(v, [2, shape.keys, shape.width], 2).index(INDEX)
+        return (warpgroup_mma(weights, half, summed[0], is_async=True),)
+    elif shape.value_tail == 0:
+        return (warpgroup_mma(weights, v, summed[0], is_async=True),)
+    else:
+        same = gl.convert_layout(weights, gl.DotOperandLayout(0, summed[1].type.layout, 2), assert_trivial=True)
+        main = warpgroup_mma(weights, v, summed[0], is_async=True)
+        return main, warpgroup_mma(same, memory.v.parts[1].index(slot), summed[1], is_async=True)
+
+
+@gluon.jit
+def _finish_sum(pending: gl.tuple, weights: gl.tensor, memory: Memory, use: gl.tensor) -> gl.tuple:
+    summed = warpgroup_mma_wait(0, deps=pending + (weights,))[: len(pending)]
     release(memory.v, use)
     return summed
 
@@ -174,7 +192,7 @@ def _multiply_unless_ones(count: int) -> tuple[str, str]:
 
 
 @gluon.jit
-def _rescaled(summed: gl.tensor, rescale: gl.tensor) -> gl.tensor:
+def _rescaled_part(summed: gl.tensor, rescale: gl.tensor) -> gl.tensor:
     """The sums times their rows' factors. A warp skips this if all are 1, which only assembly can say."""
     factors = _per_row(rescale, summed)[:, None]
     count: gl.constexpr = summed.shape[1] // 2
@@ -186,33 +204,60 @@ def _rescaled(summed: gl.tensor, rescale: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _as_operand(weights: gl.tensor, summed: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    return gl.convert_layout(weights.to(dtype), gl.DotOperandLayout(0, summed.type.layout, 2))
+def _rescaled(summed: gl.tuple, rescale: gl.tensor) -> gl.tuple:
+    return [_rescaled_part(part, rescale) for part in summed]
+
+
+@gluon.jit
+def _as_operand(weights: gl.tensor, shape: Shape, dtype: gl.constexpr) -> gl.tensor:
+    return gl.convert_layout(weights.to(dtype), gl.DotOperandLayout(0, _accumulator(shape.width), 2))
+
+
+@gluon.jit
+def _store_split(
+    summed: gl.tensor,
+    state: gl.tuple,
+    first: gl.constexpr,
+    results: Results,
+    batch: Batch,
+    job: Job,
+    shape: Shape,
+    INDEX: gl.constexpr,
+) -> None:
+    layout: gl.constexpr = summed.type.layout
+    channels = first + gl.arange(0, summed.shape[1], gl.SliceLayout(0, layout))
+    own = (summed, _per_row(state[0], summed), _per_row(state[1], summed))
+    store_part(results, batch, job, _rows(job, shape, INDEX, layout), channels, own, shape.rows)
+
+
+@gluon.jit
+def _store_output(
+    values: gl.tensor, first: gl.constexpr, results: Results, batch: Batch, job: Job, shape: Shape, INDEX: gl.constexpr
+) -> None:
+    # Shuffles within each warp give a thread 8 adjacent bytes to store.
+    wide: gl.constexpr = gl.DotOperandLayout(0, values.type.layout, 4)
+    out = gl.convert_layout(values.to(results.out.base.dtype.element_ty), wide)
+    queries = _queries(batch, job, shape, INDEX, wide)
+    columns = first + gl.arange(0, out.shape[1], gl.SliceLayout(0, wide))
+    pointers = elements(results.out, query_start(results.out, job.sequence, queries), columns)
+    gl.store(pointers, out, queries.valid[:, None] & (columns < results.channels)[None, :])
 
 
 @gluon.jit
 def _store(
-    summed: gl.tensor, state: gl.tuple, results: Results, batch: Batch, job: Job, shape: Shape, INDEX: gl.constexpr
+    summed: gl.tuple, state: gl.tuple, results: Results, batch: Batch, job: Job, shape: Shape, INDEX: gl.constexpr
 ) -> None:
-    layout: gl.constexpr = summed.type.layout
-    first: gl.constexpr = INDEX * summed.shape[1] if shape.share_rows else 0
-    row_max, row_sum = _per_row(state[0], summed), _per_row(state[1], summed)
+    first: gl.constexpr = INDEX * shape.width if shape.share_rows else 0
     if job.splits > 1:
-        channels = first + gl.arange(0, summed.shape[1], gl.SliceLayout(0, layout))
-        store_part(
-            results, batch, job, _rows(job, shape, INDEX, layout), channels, (summed, row_max, row_sum), shape.rows
-        )
+        for part in gl.static_range(len(summed)):
+            _store_split(summed[part], state, first + part * shape.width, results, batch, job, shape, INDEX)
     else:
-        factor = finish_rows(
-            results, job.sequence, job.kv_head, _queries(batch, job, shape, INDEX, layout), row_max, row_sum
-        )
-        # Shuffles within each warp give a thread 8 adjacent bytes to store.
-        wide: gl.constexpr = gl.DotOperandLayout(0, layout, 4)
-        out = gl.convert_layout((summed * factor[:, None]).to(results.out.base.dtype.element_ty), wide)
-        queries = _queries(batch, job, shape, INDEX, wide)
-        columns = first + gl.arange(0, out.shape[1], gl.SliceLayout(0, wide))
-        pointers = elements(results.out, query_start(results.out, job.sequence, queries), columns)
-        gl.store(pointers, out, queries.valid[:, None] & (columns < results.channels)[None, :])
+        queries = _queries(batch, job, shape, INDEX, _accumulator(shape.width))
+        row_max, row_sum = _per_row(state[0], summed[0]), _per_row(state[1], summed[0])
+        factor = finish_rows(results, job.sequence, job.kv_head, queries, row_max, row_sum)
+        for part in gl.static_range(len(summed)):
+            values = summed[part] * _per_row(factor, summed[part])[:, None]
+            _store_output(values, first + part * shape.width, results, batch, job, shape, INDEX)
 
 
 @gluon.jit
@@ -243,27 +288,27 @@ def consume(
             gl.full([CONSUMER_ROWS], NEG_INF, gl.float32, by_row),
             gl.zeros([CONSUMER_ROWS, 4], gl.float32, _LANES),
         )
-        summed = gl.zeros([CONSUMER_ROWS, shape.width], gl.float32, _accumulator(shape.width))
+        summed = _zeros(shape)
         _await_queries()
         scores = _finish_products(_start_products(memory, use, shape, INDEX), memory, use, shape, 0)
-        exact, rescale, state = _weigh(scores, state, job.end_step - 1, token, job, batch, scoring)
-        weights = _as_operand(exact, summed, dtype)
+        exact, rescale, state = _weigh(scores, state, job.first_step, token, job, batch, scoring)
+        weights = _as_operand(exact, shape, dtype)
         if shape.share_rows:
             _hand_over(weights, rescale, _totals(state), memory, use)
 
-        for done in tl.range(1, job.end_step - job.first_step, disable_licm=True):
+        for step in tl.range(job.first_step + 1, job.end_step, disable_licm=True):
             if shape.overlap:
                 products = _start_products(memory, use + 1, shape, INDEX)
             pending = _start_sum(weights, _rescaled(summed, rescale), memory, use, shape, INDEX)
             if not shape.overlap:
                 summed = _finish_sum(pending, weights, memory, use)
                 products = _start_products(memory, use + 1, shape, INDEX)
-            scores = _finish_products(products, memory, use + 1, shape, 1 if shape.overlap else 0)
-            exact, rescale, state = _weigh(scores, state, job.end_step - 1 - done, token, job, batch, scoring)
+            scores = _finish_products(products, memory, use + 1, shape, len(summed) if shape.overlap else 0)
+            exact, rescale, state = _weigh(scores, state, step, token, job, batch, scoring)
             if shape.overlap:
                 wait_until_full(memory.v, use)  # passes at once, but ptxas cannot move the next wait above a branch
                 summed = _finish_sum(pending, weights, memory, use)
-            weights = _as_operand(exact, summed, dtype)
+            weights = _as_operand(exact, shape, dtype)
             use += 1
             if shape.share_rows:
                 _hand_over(weights, rescale, _totals(state), memory, use)
@@ -287,7 +332,7 @@ def sum_other_half(results: Results, batch: Batch, memory: Memory, shape: Shape)
     jobs, use = 0, 0
     job = read(memory.mailbox, jobs)
     while tl.condition(job.splits > 0, disable_licm=True):
-        summed = gl.zeros([CONSUMER_ROWS, shape.width], gl.float32, _accumulator(shape.width))
+        summed = _zeros(shape)
         state = (gl.zeros([CONSUMER_ROWS], gl.float32, by_row), gl.zeros([CONSUMER_ROWS], gl.float32, by_row))
         for _ in tl.range(job.end_step - job.first_step, disable_licm=True):
             wait_until_full(memory.weights, use)

@@ -34,7 +34,8 @@ def flash_hopper(
     if shape.v_is_main:
         values = keys
     else:
-        values = new_ring(tiles(k.dtype, shape.stages, shape.keys, shape.value_block, 0), shape.consumers)
+        v_tiles = tiles(k.dtype, shape.stages, shape.keys, shape.value_main, shape.value_tail)
+        values = new_ring(v_tiles, shape.consumers)
     mailbox = new_mailbox(shape.consumers + 1)
     weights = new_weights(k.dtype, shape.keys) if shape.share_rows else mailbox  # never used otherwise
     memory = Memory(q_tiles, keys, values, mailbox, weights)
@@ -51,7 +52,7 @@ def flash_hopper(
                 (copy_values, (v, values, mailbox, pages, shape)),
             ],
             [4, 1, 1],
-            [200, 56, 56],
+            [208, 48, 48],
         )
     elif shape.consumers == 2:
         gl.warp_specialize(

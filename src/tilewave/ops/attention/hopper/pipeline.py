@@ -19,8 +19,10 @@ class Shape(NamedTuple):
     size: gl.constexpr
     main: gl.constexpr  # the head as two powers of two; the tail may be 0
     tail: gl.constexpr
-    value_block: gl.constexpr
-    width: gl.constexpr  # the output channels of one consumer
+    tail_used: gl.constexpr  # the part of the tail that is multiplied, which may be less than a block
+    value_main: gl.constexpr  # V likewise
+    value_tail: gl.constexpr
+    width: gl.constexpr  # the channels of V's main part that one consumer sums
     v_is_main: gl.constexpr  # V is the main part of K, which is then read once
     rows: gl.constexpr
     keys: gl.constexpr

@@ -7,45 +7,79 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from tilewave.kernels.addressing import clamp, row_start
 from tilewave.ops.attention.flash import Pages
-from tilewave.ops.attention.hopper.pipeline import COLUMNS, Ring, Shape, post, read, release, wait_until_empty
+from tilewave.ops.attention.hopper.pipeline import (
+    COLUMNS,
+    Ring,
+    Shape,
+    post,
+    prevent_hoisting,
+    read,
+    release,
+    wait_until_empty,
+)
 from tilewave.ops.attention.jobs import PROGRAMS, TICKET, Batch, Job, Sequence, Work, find_job, item_count
 from tilewave.runtime.compat.gluon import barrier, tma_load, view
 
 
 @gluon.jit
-def _boxes(pages: Pages, job: Job, first_key: gl.tensor, shape: Shape) -> gl.tuple:
-    """The (outer, token) of each box of a step. TMA gives zeros for a page that does not exist, such as -1."""
-    boxes = ()
-    for box in gl.static_range(shape.keys // shape.box):
-        key = first_key + box * shape.box
-        if pages is None:
-            place = (0 if shape.varlen_keys else job.sequence.number, job.sequence.k_begin + key)
-        else:
-            entry = (
-                row_start(pages.block_table, (job.sequence.number,))
-                + key // pages.size * pages.block_table.channel_stride
-            )
-            seen = (key + shape.box > job.sequence.first_key) & (key < job.sequence.end_key)
-            place = (clamp(gl.load(entry, seen, -1), -1, pages.count), key % pages.size)
-        boxes = boxes + (place,)  # type: ignore[assignment]
-    return boxes
+def _lanes() -> gl.tensor:
+    return gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
 
 
 @gluon.jit
-def _scrub(tile: gl.shared_memory_descriptor, sequence: Sequence, first_key: gl.tensor, KEYS: gl.constexpr) -> None:
+def _look_up(pages: Pages, job: Job, step: gl.tensor, shape: Shape) -> gl.tensor:
+    """The page of each box of a step, one a lane. TMA gives zeros for a page that does not exist, such as -1."""
+    key = step * shape.keys + _lanes() % (shape.keys // shape.box) * shape.box
+    table = pages.block_table
+    entry = row_start(table, (job.sequence.number,)) + key.to(gl.uint32) // pages.size * table.channel_stride
+    return gl.load(entry, (key + shape.box > job.sequence.first_key) & (key < job.sequence.end_key), -1)
+
+
+@gluon.jit
+def _copy_box(
+    source: tma.tensor_descriptor,
+    ring: Ring,
+    slot: gl.tensor,
+    box: gl.tensor,
+    place: gl.tuple,
+    landed: gl.shared_memory_descriptor,
+    shape: Shape,
+) -> None:
+    """`place` is the box's (outer, head, token)."""
+    boxes: gl.constexpr = shape.keys // shape.box
+    for part in gl.static_range(len(ring.parts)):
+        tile = ring.parts[part].index(slot)
+        pieces = view(tile, [tile.shape[1] // COLUMNS * boxes, 1, 1, shape.box, COLUMNS], 4)
+        for block in gl.static_range(tile.shape[1] // COLUMNS):
+            start = [place[0], place[1], place[2], part * ring.parts[0].shape[2] + block * COLUMNS]
+            tma_load(source, start, landed, pieces.index(block * boxes + box))
+
+
+@gluon.jit
+def _scrub(tile: gl.shared_memory_descriptor, sequence: Sequence, first_key: gl.tensor, shape: Shape) -> None:
     """Zero the values of keys outside the sequence. Their weights are 0, but 0 times a stale NaN is NaN."""
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [1, 1], [1, 0])
     blocks: gl.constexpr = tile.shape[1] // COLUMNS
-    pieces = view(tile, [blocks * KEYS // 8, 8, COLUMNS], 2)
-    for piece in range(blocks * KEYS // 8):
-        key = first_key + piece * 8 % KEYS
-        if (key < sequence.first_key) | (key + 8 > sequence.end_key):
-            keys = key + gl.arange(0, 8, gl.SliceLayout(1, layout))[:, None]
-            values = pieces.index(piece).load(layout)
-            inside = (keys >= sequence.first_key) & (keys < sequence.end_key)
-            pieces.index(piece).store(gl.where(inside, values, gl.zeros_like(values)))
-    fence_async_shared()
-    barrier()
+    pieces = view(tile, [blocks * shape.keys // 8, 8, COLUMNS], 2)
+    for piece in range(shape.keys // 8):
+        key = first_key + piece * 8
+        keys = key + gl.arange(0, 8, gl.SliceLayout(1, layout))[:, None]
+        # TMA has zeroed the pages that lie wholly outside.
+        if ((key < sequence.first_key) | (key + 8 > sequence.end_key)) & _was_read(sequence, key, shape):
+            for block in range(blocks):
+                own = pieces.index(block * (shape.keys // 8) + piece)
+                values = own.load(layout)
+                inside = (keys >= sequence.first_key) & (keys < sequence.end_key)
+                own.store(gl.where(inside, values, gl.zeros_like(values)))
+
+
+@gluon.jit
+def _was_read(sequence: Sequence, key: gl.tensor, shape: Shape) -> gl.tensor:
+    if shape.box == shape.keys:
+        return key >= 0
+    else:
+        first = key // shape.box * shape.box
+        return (first + shape.box > sequence.first_key) & (first < sequence.end_key)
 
 
 @gluon.jit
@@ -58,27 +92,37 @@ def _copy_steps(
     shape: Shape,
     VALUES: gl.constexpr,
 ) -> gl.tuple:
-    """Copy a job's tiles into a ring, last step first. `counts` is the ring's uses and scrubbed tiles so far."""
+    """Copy a job's tiles into a ring. `counts` is the ring's uses and scrubbed tiles so far.
+
+    This warp shares a scheduler with a consumer's, and each instruction here delays that one. So a step's pages are
+    looked up side by side, a step ahead.
+    """
     uses, scrubs = counts
-    boxes: gl.constexpr = shape.keys // shape.box
-    channels: gl.constexpr = ring.parts[0].shape[2] + (len(ring.parts) - 1) * shape.tail
-    for done in tl.range(job.end_step - job.first_step, disable_licm=True):
-        first_key = (job.end_step - 1 - done) * shape.keys
-        places = _boxes(pages, job, first_key, shape)
+    channels: gl.constexpr = ring.parts[0].shape[2] + (len(ring.parts) - 1) * ring.parts[len(ring.parts) - 1].shape[2]
+    if pages is not None:
+        coming = _look_up(pages, job, job.first_step, shape)
+    for step in tl.range(job.first_step, job.end_step, disable_licm=True):
+        first_key = step * shape.keys
         slot = wait_until_empty(ring, uses)
         stale = VALUES & ((first_key < job.sequence.first_key) | (first_key + shape.keys > job.sequence.end_key))
         landed = ring.full.index(gl.where(stale, shape.stages, slot))
         mbarrier.expect(landed, 2 * shape.keys * channels)
-        for box in gl.static_range(boxes):
-            for part in gl.static_range(len(ring.parts)):
-                tile = ring.parts[part].index(slot)
-                pieces = view(tile, [tile.shape[1] // COLUMNS * boxes, 1, 1, shape.box, COLUMNS], 4)
-                for block in gl.static_range(tile.shape[1] // COLUMNS):
-                    place = [places[box][0], job.kv_head, places[box][1], part * shape.main + block * COLUMNS]
-                    tma_load(source, place, landed, pieces.index(block * boxes + box))
+        if pages is None:
+            place = (0 if shape.varlen_keys else job.sequence.number, job.kv_head, job.sequence.k_begin + first_key)
+            _copy_box(source, ring, slot, 0, place, landed, shape)
+        else:
+            found = clamp(coming, -1, pages.count)
+            for box in range(prevent_hoisting(shape.keys // shape.box, uses)):  # unrolled, it would be slower
+                page = gl.max(gl.where(_lanes() == box, found, -1), 0)
+                token = (first_key + box * shape.box).to(gl.uint32) % pages.size if pages.size > shape.box else 0
+                _copy_box(source, ring, slot, box, (page, job.kv_head, gl.to_tensor(token).to(gl.int32)), landed, shape)
+            coming = _look_up(pages, job, step + 1, shape)
         if stale:
             mbarrier.wait(landed, scrubs & 1)
-            _scrub(ring.parts[0].index(slot), job.sequence, first_key, shape.keys)
+            for part in gl.static_range(len(ring.parts)):
+                _scrub(ring.parts[part].index(slot), job.sequence, first_key, shape)
+            fence_async_shared()
+            barrier()
             mbarrier.arrive(ring.full.index(slot))
             scrubs += 1
         uses += 1
