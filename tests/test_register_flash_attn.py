@@ -5,7 +5,7 @@ import torch
 from support import ints, python, randn
 
 import tilewave as tw
-from tilewave.flash_attn import _padding, _rotary
+from tilewave.flash_attn import _internals, _padding, _rotary
 
 IN_TRANSFORMERS = """
 import torch, tilewave as tw
@@ -24,19 +24,27 @@ model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, initiali
 tokens, mask = torch.randint(3, 99, (2, 9), device=device), torch.ones(2, 9, dtype=torch.long, device=device)
 mask[0, :4] = 0
 want = model(tokens, mask).logits[mask == 1]
+prompts = [torch.randint(3, 99, (length,)).tolist() for length in (3, 40, 17)]
+rules = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1, pad_token_id=0)
+alone = [model.generate(torch.tensor([prompt], device=device), rules)[0, -6:].tolist() for prompt in prompts]
 
 calls = []
 from tilewave import flash_attn as ours
 attend, ours._attend = ours._attend, lambda *given: calls.append(1) or attend(*given)
 model.set_attn_implementation("flash_attention_2")
 torch.testing.assert_close(model(tokens, mask).logits[mask == 1], want, atol=0.03, rtol=0)
-print(len(calls))
+assert len(calls) == 2
+
+batching = transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=32)
+replies = model.generate_batch(prompts, rules, batching, progress_bar=False)
+assert [reply.generated_tokens for reply in replies.values()] == alone and len(calls) > 2
+print("agrees")
 """
 
 
-def test_transformers_flash_attention_2():
+def test_transformers_flash_attention_2_and_continuous_batching():
     result = python("-c", IN_TRANSFORMERS)
-    assert result.stdout.split()[-1:] == ["2"], result.stderr
+    assert result.stdout.split()[-1:] == ["agrees"], result.stderr
 
 
 def test_an_installed_flash_attn_stays_unless_it_is_replaced(tmp_path):
@@ -48,9 +56,22 @@ for replace in (False, True):
     print(registered, flash_attn.__version__)
 from importlib.metadata import version
 from flash_attn.flash_attn_interface import flash_attn_varlen_qkvpacked_func
+from flash_attn.flash_attn_interface import _wrapped_flash_attn_backward, _wrapped_flash_attn_forward
 from flash_attn.layers.rotary import RotaryEmbedding, apply_rotary_emb_func
+from flash_attn.ops.triton.rotary import apply_rotary
 print(version("flash-attn"))"""
     assert python("-c", code, PYTHONPATH=str(tmp_path)).stdout.split() == ["False", "real", "True", "2.8.3", "2.8.3"]
+
+
+def test_the_passes_that_diffusers_calls():
+    q, k, v = randn(3, 2, 9, 2, 32, dtype=torch.float32)
+    out, lse, _, _ = _internals.forward(q, k, v, 0.0, 0.3, False, 2, 1, 0.0, None, False)
+    seen = torch.ones(9, 9, dtype=torch.bool, device=q.device).triu(-2).tril(1)
+    scores = (0.3 * torch.einsum("bqhd,bkhd->bhqk", q.double(), k.double())).masked_fill(~seen, -torch.inf)
+    torch.testing.assert_close(out, torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), v.double()).float())
+    torch.testing.assert_close(lse, scores.logsumexp(-1).float())
+    with pytest.raises(tw.TilewaveError, match="no backward pass"):
+        _internals.backward(out, q, k, v)
 
 
 def test_padding_goes_and_comes_back():
@@ -74,3 +95,5 @@ def test_rotary_embeddings(interleaved):
     tables = module._cos_cached, module._sin_cached
     packed = _rotary.apply_rotary_emb(qkv[:, :, 0].flatten(0, 1), *tables, interleaved, False, starts, ints(0, 5, 10))
     torch.testing.assert_close(packed, q.flatten(0, 1))
+    back = _internals.apply_rotary(packed, *tables, starts, ints(0, 5, 10), 5, interleaved, conjugate=True)
+    torch.testing.assert_close(back, qkv[:, :, 0].flatten(0, 1))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewave import flash_attn as interface
-from tilewave.flash_attn import _padding, _rotary
+from tilewave.flash_attn import _internals, _padding, _rotary
 
 VERSION = "2.8.3"  # whose signatures these are
 
@@ -47,10 +47,11 @@ def register_flash_attn(*, replace: bool = False) -> bool:
         del sys.modules[name]
     functions = {name: getattr(interface, name) for name in interface.__all__}
     _add("flash_attn", functions | {"__version__": VERSION})
-    _add("flash_attn.flash_attn_interface", functions)
+    passes = {"_wrapped_flash_attn_forward": _internals.forward, "_wrapped_flash_attn_backward": _internals.backward}
+    _add("flash_attn.flash_attn_interface", functions | passes)
     _add("flash_attn.bert_padding", _public(_padding))
-    _add("flash_attn.layers", {})
     _add("flash_attn.layers.rotary", _public(_rotary))
+    _add("flash_attn.ops.triton.rotary", {"apply_rotary": _internals.apply_rotary})
     sys.meta_path.insert(0, _Finder())
     return True
 
@@ -64,4 +65,6 @@ def _add(name: str, members: dict[str, Any]) -> None:
     vars(module).update(members)
     parent, _, own = name.rpartition(".")
     if parent:
+        if parent not in sys.modules:
+            _add(parent, {})
         setattr(sys.modules[parent], own, module)
