@@ -98,11 +98,17 @@ def choose(problem: Attention, target: Target) -> Pipeline:
     q_rows = 64 if cuts.values > 256 else 128
     room = target.shared_bytes - _BARRIER_BYTES - 2 * q_rows * (cuts.keys + (keys if cuts.values > 256 else 0))
     stages = min(2, room // (2 * keys * (cuts.keys + (0 if cuts.v_is_main else cuts.values))))
-    # This size is bound by the softmax, which a third consumer hides better than overlap does. Later ptxas spills it.
-    if cuts.keys == cuts.values == 64 and compiler.VERSION.startswith("3.6"):
+    # This size is bound by the softmax, which a third consumer hides better than overlap does.
+    if cuts.keys == cuts.values == 64 and _three_consumers_fit(problem):
         return Pipeline(3, keys, 3, overlap=False)
     needs_registers = cuts.v_is_main or problem.softcap or (problem.tree_mask and cuts.values == 256)
     return Pipeline(2, keys, stages, overlap=not needs_registers)
+
+
+def _three_consumers_fit(problem: Attention) -> bool:
+    """They leave no register to spare, and from 3.9 on Triton needs a few more for these options."""
+    small_pages = problem.layout == "paged" and problem.k.shape[1] % 16
+    return compiler.VERSION.startswith(("3.6.", "3.8.")) or not (problem.softcap or problem.tree_mask or small_pages)
 
 
 def plan(problem: Attention, target: Target) -> Plan:

@@ -23,7 +23,9 @@ from tilewave.runtime.compat.gluon import barrier, tma_load, view
 
 @gluon.jit
 def _lanes() -> gl.tensor:
-    return gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
+    """0 to 31. LLVM would work out an `arange` at the kernel's start, and a producer has no registers to keep it in."""
+    zeros = gl.zeros([32], gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
+    return gl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r,r", [zeros], gl.int32, False, 1)
 
 
 @gluon.jit
