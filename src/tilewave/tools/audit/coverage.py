@@ -70,6 +70,7 @@ def cases() -> Iterator[tuple[str, Case]]:
         yield f"q4_K q6_K float16 norm {rows} rows", LinearCase("q4_K", rows, 4096, 4096, fused="norm", second="q6_K")
     for rows in (1, 512):
         yield f"q4_K float16 {rows} rows", LinearCase("q4_K", rows, 4096, 2048)
+    yield "iq3_s float16 4 rows", LinearCase("iq3_s", 4, 4096, 4096)  # the costliest to decode
     yield "q4_K bfloat16 norm", LinearCase("q4_K", 1, 4096, 4096, torch.bfloat16, "norm")
     yield "q6_K float16 gated", LinearCase("q6_K", 1, 4096, 4096, torch.float16, "gated")
     yield "q6_K float16 14336 inputs", LinearCase("q6_K", 1, 4096, 14336)

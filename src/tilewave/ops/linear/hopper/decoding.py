@@ -126,6 +126,13 @@ def _quad(
 
 
 @gluon.jit
+def _signed_halves(quad: gl.tensor, selector: gl.tensor) -> gl.tensor:
+    """Two of a quad's signed bytes in float16. The selector's first and third nibbles pick them; the others are 4."""
+    WHOLE: gl.constexpr = whole(gl.float16)
+    return paired("sub.rn", gl.float16, permute_bytes(quad ^ SIGNS, WHOLE >> 8, selector), (WHOLE + 128) * BOTH, 0)
+
+
+@gluon.jit
 def _signed_levels(quad: gl.tensor, PAIR: gl.constexpr, dtype: gl.constexpr) -> gl.tensor:
     WHOLE: gl.constexpr = whole(dtype)
     if dtype == gl.bfloat16:  # which has room for seven bits; the sign is worth -128
@@ -133,8 +140,7 @@ def _signed_levels(quad: gl.tensor, PAIR: gl.constexpr, dtype: gl.constexpr) -> 
         biased, bias = masked(codes, 0x7F * BOTH, WHOLE * BOTH), masked(codes, 0x80 * BOTH, WHOLE * BOTH)
         return paired("sub.rn", dtype, biased, bias, 0)
     else:
-        biased = permute_bytes(quad ^ SIGNS, WHOLE >> 8, 0x4341 if PAIR else 0x4240)
-        return paired("sub.rn", dtype, biased, (WHOLE + 128) * BOTH, 0)
+        return _signed_halves(quad, 0x4341 if PAIR else 0x4240)
 
 
 @gluon.jit
@@ -156,7 +162,11 @@ def levels(
         OCTET: gl.constexpr = 2 * GROUP + PAIR
         indices = low[UNIT * planes.low_bits + OCTET * planes.low_bits // 4]
         four = lattice_quad(planes, indices, high[UNIT], subs, 2 * OCTET + lane // 2, True)
-        return _signed_levels(permute_bytes(four, 0, 0x4140 + lane % 2 * 0x0202), 0, dtype)
+        selector = 0x4140 + lane % 2 * 0x0202
+        if dtype == gl.float16:
+            return _signed_halves(four, selector)
+        else:
+            return _signed_levels(permute_bytes(four, 0, selector), 0, dtype)
     elif planes.table != 0 and BITS == 4:
         # Flipping the signs in the table cancels the flip that float16 needs of each quad.
         FLIP: gl.constexpr = SIGNS if dtype == gl.float16 else 0
