@@ -133,7 +133,7 @@ DAMAGE = {
     "architecture is 'mamba'": lambda data: data.replace(b"llama", b"mamba"),
     "lack model.layers.1.mlp.up_proj": lambda data: data.replace(b"blk.1.ffn_up", b"blk.1.ffn_xx"),
     "cannot use: 'model.layers.1": lambda data: spliced(data, b"block_count", 4, b"\1"),
-    "block_count is": lambda data: spliced(data, b"block_count", 4, b"\xff\xff\xff"),
+    r"block_count \(num_hidden_layers\) is": lambda data: spliced(data, b"block_count", 4, b"\xff\xff\xff"),
     "misaligned, or overlaps": lambda data: spliced(data, b"blk.0.attn_k.weight", 24, b"\1"),
     "'blk.0.attn_k.weight' is misaligned": lambda data: spliced(
         data, b"blk.0.attn_k.weight", 24, struct.pack("<Q", 96)

@@ -56,7 +56,7 @@ class GgufCheckpoint(Checkpoint):
         self.settings = settings
 
     def _named(self, keys: tuple[str, ...]) -> str:
-        return next((own for own, setting in SETTINGS.items() if setting == keys[-1]), keys[-1])
+        return next((f"{own} ({setting})" for own, setting in SETTINGS.items() if setting == keys[-1]), keys[-1])
 
     def rename(self, names: Mapping[str, str]) -> None:
         self._names = names
