@@ -66,7 +66,7 @@ _PREFILL: dict[Family, Table] = {
     "geforce": {
         64: (Tile(128, 64, 8, 3), Tile(128, 32, 8, 3)),
         128: (Tile(128, 32, 8, 3), Tile(64, 32, 8, 2, chunk=64)),
-        256: (Tile(64, 32, 8, 2), Tile(64, 16, 8, 2)),
+        256: (Tile(64, 32, 8, 2), Tile(64, 32, 8, 2, chunk=64)),
         576: (Tile(32, 32, 8, 2, chunk=64),),
         _FLOAT32: (Tile(64, 32, 8, chunk=32, values=128),),
     },
@@ -131,7 +131,7 @@ _DECODE: dict[Family, Table] = {
     "hopper": _NVIDIA_DECODE | {64: (Tile(16, 128, 4, 2, resident=4), *_NVIDIA_DECODE[64])},
     "blackwell": _NVIDIA_DECODE,
     "ampere": _NVIDIA_DECODE,
-    "geforce": _NVIDIA_DECODE,
+    "geforce": _NVIDIA_DECODE | {576: (*_NVIDIA_DECODE[576], Tile(16, 32, 8, 2, chunk=64))},
     "rdna3": {
         64: (Tile(16, 64, 4, resident=2),),
         128: (Tile(16, 128, 8, chunk=64, resident=2), Tile(16, 64, 4, chunk=64, resident=2)),
