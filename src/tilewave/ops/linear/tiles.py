@@ -116,8 +116,9 @@ def _for_experts(table: tuple[Tile, ...], average: float, rows: int) -> Tile:
 
 def _for_weights(op: str, tile: Tile, weights: list[TensorSpec], dtype: torch.dtype, target: Target) -> Tile:
     looks_up = any(isinstance(weight, QTensorSpec) and weight.format.lattice for weight in weights)
-    if looks_up and not target.is_amd:
-        tile = replace(tile, step=min(tile.step, 64))  # the lookups of a longer step would spill
+    if looks_up and not target.is_amd:  # the lookups of a longer step would spill
+        longest = 32 if target.family == "geforce" and tile.rows > 64 else 64
+        tile = replace(tile, step=min(tile.step, longest))
     if target.is_amd and (looks_up or any(weight.dtype == FP8 for weight in weights)):
         tile = replace(tile, stages=1)  # a pipelined loop would decode them again in every wave
     formats = "+".join(dict.fromkeys(map(format_name, weights)))

@@ -19,7 +19,6 @@ DEPTH = tl.constexpr(conventions.MAX_VOCABULARY // conventions.LANES)  # the mos
 NOT_FINITE = tl.constexpr(conventions.NOT_FINITE)
 GOLDEN, FIRST_MIXER, SECOND_MIXER = map(tl.constexpr, conventions.MIXERS)
 INF = tl.constexpr(float("inf"))
-_THREADS = 512
 
 
 class Logits(NamedTuple):
@@ -36,7 +35,8 @@ def plan(problem: Sample, target: Target) -> Plan:
         vocabulary,
         target.has_pdl,
     )
-    return Plan([Launch("sample", sample, (count,), arguments, options(target, _THREADS // target.wave_size, 1, 1))])
+    threads = 256 if target.capability >= 100 else 512  # on Blackwell, the 128 registers that 512 leave are too few
+    return Plan([Launch("sample", sample, (count,), arguments, options(target, threads // target.wave_size, 1, 1))])
 
 
 @triton.jit
