@@ -73,7 +73,7 @@ SAVED_AS = {
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
     "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
-    "other bytes": lambda text: b"\xff\x80\x00 caf\xe9\n" + text.encode(),
+    "other bytes": lambda text: b"\xff\x00\x80 caf\xe9\n" + text.encode(),
     "colours": each_line(lambda n, line: "\x1b[1m" + line.replace("remark: ", "\x1b[0m\x1b[0;1;34mremark: \x1b[0m")),
     "timestamps": each_line(lambda n, line: f"build\tCompile\t2026-01-02T03:04:{n % 60:02}.{n:07}Z {line}"),
     "counters": each_line(lambda n, line: f"[{n}/300] {line}"),

@@ -1,7 +1,6 @@
 """Reads text as terminals, CI systems and Windows save it, and writes files whole or not at all."""
 
 import io
-import json
 import os
 import re
 import sys
@@ -17,6 +16,12 @@ _COLOUR = re.compile(r"(?:\x1b|\^\[|␛)\[[0-9;?]*[A-Za-z]")
 _ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")
 
 
+def _encoding(start: bytes) -> str:
+    from requests.utils import guess_json_utf  # which takes a tenth of a second
+
+    return guess_json_utf(start) or "utf-8"
+
+
 def lines(path: Path) -> Iterator[str]:
     """The lines of a file, or of standard input for "-", without colours or line ends. Memory stays bounded."""
     try:
@@ -25,7 +30,7 @@ def lines(path: Path) -> Iterator[str]:
             start = buffered.peek(4)[:4]
             if start.startswith(_ARCHIVES):
                 raise InvalidValueError(f"{path} is compressed; unpack it first")
-            text = io.TextIOWrapper(buffered, json.detect_encoding(start), errors="replace")
+            text = io.TextIOWrapper(buffered, _encoding(start), errors="replace")
             while line := text.readline(MAX_LINE):
                 yield _COLOUR.sub("", line).rstrip("\n").lstrip("\ufeff").replace("\xa0", " ")
     except OSError as error:
@@ -49,7 +54,7 @@ def read_exactly(path: Path, limit: int) -> str:
             raw = stream.read(limit + 1)
         if len(raw) > limit:
             raise InvalidValueError(f"{path} is longer than the limit of {limit} bytes")
-        return raw.decode(json.detect_encoding(raw))
+        return raw.decode(_encoding(raw))
     except OSError as error:
         raise InvalidValueError(f"{path} cannot be read: {error.strerror}") from None
     except UnicodeDecodeError as error:
