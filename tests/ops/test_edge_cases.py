@@ -4,9 +4,10 @@ import math
 
 import pytest
 import torch
-from support import DEVICE, ints, randn, zeros
+from support import DEVICE, assert_passes, ints, randn, zeros
 
 import tilewave as tw
+from tilewave.ops.linear.cases import LinearCase
 
 FP8 = torch.float8_e4m3fn
 
@@ -199,3 +200,9 @@ def test_every_half_rounds_to_the_nearest_fp8_and_saturates(backend):
     tw.write_kv(values, None, cache.view(FP8), None, ints(*range(32)), backend=backend)
     assert torch.equal(cache[:, 0], values.float().clamp(-448, 448).to(FP8).view(torch.uint8))
     assert set(cache.view(FP8)[:, 0].float()[values == 1000].tolist()) == {448}
+
+
+@pytest.mark.parametrize("fused", ["", "gated"])
+def test_one_row_with_more_outputs_than_a_program_holds_at_once(fused, backend):
+    outputs, inputs = (22024, 4096) if DEVICE.type == "cuda" else (4232, 32)
+    assert_passes(LinearCase("q8_0", 1, outputs, inputs, fused=fused), backend)

@@ -186,19 +186,63 @@ def decode_factors(planes: Planes, loaded: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def share_grid(planes: Planes, THREADS: tl.constexpr) -> tl.tensor:
+    """NVIDIA only: copy the grid to shared memory, where lookups are faster than in L1, and give its address."""
+    ENTRIES: tl.constexpr = 256 << (planes.own_bits + planes.shared_bits)
+    start = tl.inline_asm_elementwise(_shared_words(ENTRIES), "=r", [], tl.int32, False, 1)
+    for first in tl.static_range(0, ENTRIES, THREADS):
+        entry = (first + tl.arange(0, THREADS)) % ENTRIES
+        operands = [start + 4 * entry, tl.load(planes.grid + entry)]
+        tl.inline_asm_elementwise("st.shared.b32 [$1], $2; // $0", "=r,r,r", operands, tl.int32, False, 1)
+    # The address comes out of the barrier, so that no lookup can be moved above it.
+    return tl.inline_asm_elementwise("bar.sync 0; mov.b32 $0, $1;", "=r,r", [start], tl.int32, False, 1)
+
+
+@triton.constexpr_function
+def _shared_words(count: int) -> str:
+    return f"{{.shared .b32 words[{count}]; mov.u32 $0, words;}}"
+
+
+@triton.jit
+def _grid_index(
+    planes: Planes, indices: tl.tensor, subs: tl.tensor, entry: tl.tensor, PERMUTES: tl.constexpr
+) -> tl.tensor:
+    if PERMUTES and planes.own_bits == 1:  # four entries' ninth bits are spread at once, a byte each
+        ninth = ((subs >> entry // 4 * 4 & 15) * 0x00204081) & 0x01010101
+        index = permute_bytes(indices, ninth, 0xCC40 + entry % 4 * 0x11)
+    else:
+        index = (indices >> entry % 4 * 8) & 255
+        if planes.own_bits > 0:
+            index |= ((subs >> entry * planes.own_bits) & all_ones(planes.own_bits)) << 8
+    if planes.shared_bits > 0:
+        shared = (subs >> planes.own_bits * 32 // planes.entry) & all_ones(planes.shared_bits)
+        index |= shared << (planes.own_bits + 8)
+    return index
+
+
+@triton.jit
 def lattice_quad(
-    planes: Planes, indices: tl.tensor, signs: tl.tensor, subs: tl.tensor, quad: tl.tensor, NVIDIA: tl.constexpr
+    planes: Planes,
+    indices: tl.tensor,
+    signs: tl.tensor,
+    subs: tl.tensor,
+    quad: tl.tensor,
+    NVIDIA: tl.constexpr,
+    shared_grid: tl.tensor = None,
 ) -> tl.tensor:
     """The signed levels of a unit's values from 4 * quad on, a byte each. `indices` is the word with their entry's."""
     QUADS: tl.constexpr = planes.entry // 4  # in an entry
+    PERMUTES: tl.constexpr = NVIDIA and not INTERPRETED
     entry = quad // QUADS
-    index = (indices >> entry % 4 * 8) & 255
-    if planes.own_bits > 0:
-        index |= ((subs >> entry * planes.own_bits) & all_ones(planes.own_bits)) << 8
-    if planes.shared_bits > 0:
-        index |= ((subs >> planes.own_bits * 8 // QUADS) & all_ones(planes.shared_bits)) << (planes.own_bits + 8)
-    stored = tl.load(planes.grid + index)
-    if QUADS == 1:
+    index = _grid_index(planes, indices, subs, entry, PERMUTES)
+    if shared_grid is None:
+        stored = tl.load(planes.grid + index)
+    else:
+        address = shared_grid + 4 * index
+        stored = tl.inline_asm_elementwise("ld.shared.b32 $0, [$1];", "=r,r", [address], tl.int32, True, 1)
+    if QUADS == 1 and planes.odd and PERMUTES:  # this selector fills each byte with its highest bit
+        return stored ^ (permute_bytes(signs << (7 - quad), 0, 0xBA98) & ~0x01010101)
+    elif QUADS == 1:
         negative = (signs >> quad) & 0x01010101
         # No level is 0, so adding 1 carries into no other byte. For an odd level it only keeps the lowest bit.
         return stored ^ (negative * 254) if planes.odd else (stored ^ (negative * 255)) + negative
@@ -206,7 +250,7 @@ def lattice_quad(
         if planes.high_bits > 0:
             stored |= (signs >> entry << 2) & 0x44444444
         ranks = stored >> (quad - 2 * entry) * 16
-        if NVIDIA and not INTERPRETED:
+        if PERMUTES:
             return permute_bytes(_table_register(planes, 0, 0), _table_register(planes, 1, 0), ranks)
         else:
             spread = (ranks & 0xFF) | ((ranks & 0xFF00) << 8)

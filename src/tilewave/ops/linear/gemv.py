@@ -20,6 +20,7 @@ from tilewave.kernels.dequantize import (
     lattice_quad,
     look_up_quads,
     look_up_word,
+    share_grid,
     ternary_quad,
     ternary_word,
 )
@@ -29,6 +30,8 @@ from tilewave.ops.linear.epilogue import Matrix, Output, gated, load_bias, load_
 
 SPAN = tl.constexpr(64 if INTERPRETED else 1)  # groups in one tensor; the interpreter's time goes by operations
 GROUP = tl.constexpr(4)  # rows of the weights that a program takes at once
+SLOTS = tl.constexpr(8)  # groups whose sums fill 32 lanes
+SHARED_GRID_BITS = tl.constexpr(2)  # of an index, beyond eight; larger grids would crowd programs out of shared memory
 ROUNDER = tl.constexpr(12582912.0)  # 1.5 * 2^23: adding it leaves the nearest integer in the low bits
 
 
@@ -225,11 +228,11 @@ def _prefetch_group(planes: Planes, row: Row, output: Output, group: tl.tensor, 
 
 
 @triton.jit
-def _levels(planes: Planes, loaded: tl.tuple, INDEX: tl.constexpr, NVIDIA: tl.constexpr) -> tl.tensor:
+def _levels(planes: Planes, loaded: tl.tuple, grid: tl.tensor, INDEX: tl.constexpr, NVIDIA: tl.constexpr) -> tl.tensor:
     """A quad as signed bytes, from which the format's zero has yet to be taken."""
     low, high, factors = loaded
     if planes.entry > 0:
-        return lattice_quad(planes, low[INDEX * len(low) // 8], high[0], factors[1].to(tl.int32), INDEX, NVIDIA)
+        return lattice_quad(planes, low[INDEX * len(low) // 8], high[0], factors[1].to(tl.int32), INDEX, NVIDIA, grid)
     elif planes.table != 0 and planes.low_bits == 4 and NVIDIA and not INTERPRETED:
         return look_up_word(planes, low[INDEX % 4], 0)[INDEX // 4]
     else:
@@ -242,7 +245,9 @@ def _levels(planes: Planes, loaded: tl.tuple, INDEX: tl.constexpr, NVIDIA: tl.co
 
 
 @triton.jit
-def _add_products(sums: tl.tensor, planes: Planes, loaded: tl.tuple, x: tl.tuple, NVIDIA: tl.constexpr) -> tl.tensor:
+def _add_products(
+    sums: tl.tensor, planes: Planes, loaded: tl.tuple, grid: tl.tensor, x: tl.tuple, NVIDIA: tl.constexpr
+) -> tl.tensor:
     low, _, factors = loaded
     x_quads, x_factors = x
     scales, offsets = decode_factors(planes, factors)
@@ -250,7 +255,7 @@ def _add_products(sums: tl.tensor, planes: Planes, loaded: tl.tuple, x: tl.tuple
     for group in tl.static_range(len(scales)):
         dot = tl.zeros_like(low[0])
         for index in tl.static_range(group * QUADS, (group + 1) * QUADS):
-            dot = _dot4(_levels(planes, loaded, index, NVIDIA), x_quads[index], dot, NVIDIA)
+            dot = _dot4(_levels(planes, loaded, grid, index, NVIDIA), x_quads[index], dot, NVIDIA)
         x_sum = x_factors[1 + group] if QUADS == 4 else x_factors[1] + x_factors[2]
         product = dot.to(tl.float32) * x_factors[0]
         if planes.zero != 0:
@@ -259,6 +264,23 @@ def _add_products(sums: tl.tensor, planes: Planes, loaded: tl.tuple, x: tl.tuple
         if planes.has_offset:
             sums += offsets[group] * x_sum
     return sums
+
+
+@triton.jit
+def _among_lanes(values: tl.tensor, COUNT: tl.constexpr, APART: tl.constexpr) -> tl.tensor:
+    """Each lane gets the sum of COUNT lanes that are APART from each other."""
+    by_lane = values.reshape(SPAN, values.shape[1] // (COUNT * APART), COUNT, APART)
+    return tl.sum(by_lane, 2, keep_dims=True).broadcast_to(by_lane.shape).reshape(values.shape)
+
+
+@triton.jit
+def _warp_sums(sums: tl.tuple) -> tl.tensor:
+    """A group's sums over 32 lanes, each row's in a quarter of them. Parting the rows early halves the shuffles."""
+    lane = tl.arange(0, sums[0].shape[1])[None, :]
+    halved = [_among_lanes(own, 2, 16) for own in sums]
+    even = _among_lanes(tl.where((lane & 16) == 0, halved[0], halved[2]), 2, 8)
+    odd = _among_lanes(tl.where((lane & 16) == 0, halved[1], halved[3]), 2, 8)
+    return _among_lanes(tl.where((lane & 8) == 0, even, odd), SLOTS, 1)
 
 
 @triton.jit
@@ -273,35 +295,43 @@ def multiply(
         loaded = loaded + (_load_group(matrix.planes, row, output, first, end, chunk),)  # type: ignore[assignment]
     if USE_PDL and not INTERPRETED and not matrix.planes.ternary:  # more than one group would delay the kernel before
         _prefetch_group(matrix.planes, row, output, first + 1, end)
+    grid = None
+    if matrix.planes.entry > 0 and matrix.planes.own_bits <= SHARED_GRID_BITS and row.nvidia and not INTERPRETED:
+        grid = share_grid(matrix.planes, row.threads)
     pdl_wait(USE_PDL)  # the weights are on their way while x is still being made
     x, factor = _round_row(row, matrix.planes.entry == 0 and not matrix.planes.ternary)
 
     WIDTH: tl.constexpr = GROUP // 2 if row.gated else GROUP  # outputs of a group
-    for group in range(first, end, SPAN):
-        own = tl.arange(0, SPAN * WIDTH) + group * WIDTH
+    for start in range(first, end, SLOTS * SPAN):
+        own = tl.arange(0, SLOTS * SPAN * WIDTH) + start * WIDTH
         inside, columns = own < end * WIDTH, matrix.first + own
         bias = load_bias(output, columns, inside) if row.biased else 0.0
         residual = load_residual(output, own * 0, columns, inside) if row.residual else 0.0
 
-        zeros = tl.zeros([SPAN, row.threads], tl.float32)
-        sums, coming = (zeros, zeros, zeros, zeros), ()
-        for chunk in tl.static_range(row.chunks):
-            added = ()
-            for line in tl.static_range(GROUP):
-                total = _add_products(sums[line], matrix.planes, loaded[chunk][line], x[chunk], row.nvidia)
-                added = added + (total,)  # type: ignore[assignment]
-            sums = added  # type: ignore[assignment]
-            coming = coming + (_load_group(matrix.planes, row, output, group + SPAN, end, chunk),)  # type: ignore[assignment]
-        loaded = coming
+        # Each warp keeps its sums for a run of groups, one a lane, so warps meet only once for the run.
+        kept = tl.zeros([SPAN, row.threads], tl.float32)
+        for group in range(start, tl.minimum(start + SLOTS * SPAN, end), SPAN):
+            zeros = tl.zeros([SPAN, row.threads], tl.float32)
+            sums, coming = (zeros, zeros, zeros, zeros), ()
+            for chunk in tl.static_range(row.chunks):
+                added = ()
+                for line in tl.static_range(GROUP):
+                    total = _add_products(sums[line], matrix.planes, loaded[chunk][line], grid, x[chunk], row.nvidia)
+                    added = added + (total,)  # type: ignore[assignment]
+                sums = added  # type: ignore[assignment]
+                coming = coming + (_load_group(matrix.planes, row, output, group + SPAN, end, chunk),)  # type: ignore[assignment]
+            loaded = coming
+            slots = tl.arange(0, row.threads)[None, :] % SLOTS
+            kept = tl.where(slots * SPAN == group - start, _warp_sums(sums), kept)
 
-        totals = tl.sum(tl.join(tl.join(sums[0], sums[2]), tl.join(sums[1], sums[3])), 1) * factor
+        totals = tl.sum(kept.reshape(SPAN, row.threads // 32, GROUP, SLOTS), 1).permute(2, 0, 1) * factor
         if row.gated:
-            gate, up = totals.reshape(SPAN * WIDTH, 2).split()
+            gate, up = totals.reshape(SLOTS * SPAN * WIDTH, 2).split()
             if row.biased:
                 up += load_bias(output, output.columns + columns, inside)
             values = gated(gate + bias, up, output.gate)
         else:
-            values = totals.reshape(SPAN * WIDTH) + bias
+            values = totals.reshape(SLOTS * SPAN * WIDTH) + bias
         store(output, own * 0, columns, inside, values + residual)
 
 
