@@ -48,9 +48,7 @@ class Work(NamedTuple):
     tiles: tl.tensor
     max_splits: tl.tensor
     beside: tl.tensor  # whether the other attention kernel was launched just before, and may still be running
-    settled: (
-        tl.tensor
-    )  # whether the lengths, the tables and the schedule were complete before the previous kernel began
+    settled: tl.tensor  # whether the lengths, the tables and the schedule were complete before the last kernel began
 
 
 ITEM_COUNT = tl.constexpr(0)  # places in the table's header
@@ -126,31 +124,31 @@ def entry_of(work: Work, number: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def items_of(work: Work, sequence: Sequence, ROWS: tl.constexpr) -> tl.tuple:
+def items_of(work: Work, sequence: Sequence, tile_rows: tl.tensor) -> tl.tuple:
     """A sequence's first item, its tiles, and the splits of each tile. Its last tile, the longest, comes first."""
     first_item, tiles, splits = sequence.number * work.tiles * work.max_splits, work.tiles, work.max_splits
     if work.planned != 0:
         first_item = tl.load(entry_of(work, sequence.number))
         splits = tl.load(entry_of(work, sequence.number) + 1)
-        tiles = (sequence.rows + ROWS - 1) // ROWS
+        tiles = (sequence.rows + tile_rows - 1) // tile_rows
     return first_item, tiles, splits
 
 
 @triton.jit
 def find_job(
-    batch: Batch, work: Work, item: tl.tensor, kv_head: tl.tensor, ROWS: tl.constexpr, KEYS: tl.constexpr
+    batch: Batch, work: Work, item: tl.tensor, kv_head: tl.tensor, tile_rows: tl.tensor, KEYS: tl.constexpr
 ) -> Job:
     if work.planned != 0:
         number = tl.load(work.table + HEADER + item)
     else:
         number = item // (work.tiles * work.max_splits)
     sequence = read_sequence(batch, number)
-    first_item, tiles, splits = items_of(work, sequence, ROWS)
-    first_row = (tiles - 1 - (item - first_item) // splits) * ROWS
+    first_item, tiles, splits = items_of(work, sequence, tile_rows)
+    first_row = (tiles - 1 - (item - first_item) // splits) * tile_rows
     split = (item - first_item) % splits
 
     earliest = sequence.position + first_row // batch.group
-    latest = sequence.position + (tl.minimum(first_row + ROWS, sequence.rows) - 1) // batch.group
+    latest = sequence.position + (tl.minimum(first_row + tile_rows, sequence.rows) - 1) // batch.group
     low, high = sequence.first_key, sequence.end_key
     first_seen = clamp(earliest - batch.left, low, high)
     end_seen = clamp(latest + batch.right + 1, first_seen, high)

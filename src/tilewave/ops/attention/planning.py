@@ -15,7 +15,7 @@ from tilewave.kernels import addressing
 from tilewave.kernels.numbers import INTERPRETED
 from tilewave.ops.attention.jobs import HEADER, Batch, Work
 from tilewave.ops.attention.problem import MAX_ROWS, MAX_SPLITS, MAX_TOKENS, Attention
-from tilewave.ops.attention.results import MERGED_AT_ONCE, PIECE, Results, combine
+from tilewave.ops.attention.results import MERGED_AT_ONCE, PIECE, Results, Splits, combine
 from tilewave.ops.attention.schedule import Rule, schedule
 from tilewave.ops.attention.softmax import Scoring
 from tilewave.runtime.launch import Launch, Plan, ceil_div, options
@@ -26,7 +26,8 @@ from tilewave.target import Target
 DECODE_ROWS = 32  # a sequence with up to this many query tokens x heads in a group counts as decode
 MIN_SPLIT_KEYS = 128  # a shorter split spends more on starting and merging than it saves
 RAGGED_WAVES = 2  # items for each resident program, when lengths differ
-COMBINE_RESIDENT = 8  # programs of `combine` on a processor
+JOB_STEPS = 3.0  # starting and ending a job of prefill takes as long as this many steps
+COMBINE_RESIDENT = 7  # programs of `combine` on a processor
 MATRIX_SHARE = 0.51  # of its peak that prefill reaches, over the share of the bandwidth that decode does
 INVARIANT_SPLIT_KEYS, INVARIANT_SPLITS = 512, 32  # a rule that looks at the sequence's own length only
 
@@ -55,14 +56,14 @@ class Kernel:
 def plan(problem: Attention, target: Target, decode: Kernel, prefill: Kernel, idle: Kernel | None = None) -> Plan:
     """`idle` is a kernel that other lengths would take in place of `decode`: it is compiled now, and not run."""
     batch, scoring = _batch(problem), _scoring(problem)
-    works, rules, attends, combines, scratch = [], [], [], [], []
+    works, rules, attends, scratch, splits = [], [], [], [], {}
     for name, kernel, rows in zip(("decode", "prefill"), (decode, prefill), _row_ranges(problem), strict=True):
         work, rule = _cut(problem, target, name, kernel, rows)
         results = _results(problem, name, work, kernel)
         works.append(work)
         rules.append(rule)
         attends.append(kernel.launch(Share(batch, work, scoring, results)))
-        combines.append(_combine(problem, target, name, kernel, Share(batch, work, scoring, results)))
+        splits[name] = Splits(work, results.parts, results.part_lses, kernel.rows)
         scratch += [results.parts, results.part_lses]
         if idle and name == "decode":
             attends.append(idle.launch(Share(batch, work._replace(capacity=0), scoring, results)))
@@ -72,7 +73,8 @@ def plan(problem: Attention, target: Target, decode: Kernel, prefill: Kernel, id
     grid = (problem.batch if schedules else 0, 3)
     arguments = (batch, tuple(works), tuple(rules), target.processors, target.has_pdl)
     first = Launch("schedule", schedule, grid, arguments, options(target, 4), "cuts the batch by its real lengths")
-    launches, tables = [first, *reversed(attends), *combines], [work.table for work in works]
+    launches = [first, *reversed(attends), _combine(problem, target, batch, results, splits)]
+    tables = [work.table for work in works]
     if problem.shares_schedule:  # a model compiles what its other steps need by itself
         return Plan([launch for launch in launches if launch.runs], scratch, kept=tables)
     return Plan(launches, scratch + tables)
@@ -136,7 +138,7 @@ def _cut(problem: Attention, target: Target, name: str, kernel: Kernel, rows: ra
     reading = round(MATRIX_SHARE * target.rates.matrix / target.rates.bytes, -1)
     step_cost = float(kernel.keys * (reading if name == "decode" else kernel.rows))
     sizes = map(tl.constexpr, (kernel.rows, kernel.keys, min_steps))
-    rule = Rule(rows.start, rows.stop - 1, min_splits, even_items, ragged_items, step_cost, *sizes)
+    rule = Rule(rows.start, rows.stop - 1, min_splits, even_items, ragged_items, step_cost, JOB_STEPS, *sizes)
     beside = name == "decode" and all(_row_ranges(problem))
     settled = problem.shares_schedule and not all(_row_ranges(problem)) and (problem.scheduled or not planned)
     return Work(int(planned), table, capacity, tiles, max_splits, int(beside), int(settled)), rule
@@ -189,14 +191,21 @@ def _results(problem: Attention, name: str, work: Work, kernel: Kernel) -> Resul
     )
 
 
-def _combine(problem: Attention, target: Target, name: str, kernel: Kernel, share: Share) -> Launch:
+def _combine(problem: Attention, target: Target, batch: Batch, results: Results, splits: dict[str, Splits]) -> Launch:
     """It has programs enough to merge every tile in one round, or else all that can run at once."""
-    work = share.work
-    jobs = work.capacity * problem.kv_heads if work.max_splits > 1 else 0
-    pieces = min(problem.q.shape[1] * problem.group, kernel.rows) * problem.value_size // PIECE.value
-    helpers = ceil_div(4 * pieces, MERGED_AT_ONCE.value)  # at least a quarter of a block's splits are real
+    merged = {name: own for name, own in splits.items() if own.work.max_splits > 1 and own.work.capacity}
+    programs = 0
+    for own in merged.values():
+        pieces = min(problem.q.shape[1] * problem.group, own.tile_rows) * problem.value_size // PIECE.value
+        helpers = ceil_div(4 * pieces, MERGED_AT_ONCE.value)  # at least a quarter of a block's splits are real
+        programs += own.work.capacity * problem.kv_heads * helpers
     most = 3 if INTERPRETED else COMBINE_RESIDENT * target.processors  # the interpreter runs one after another
-    arguments = (share.results, share.batch, work, kernel.rows, target.has_pdl)
-    detail = f"{'up to ' if work.planned else ''}{untraced(work.max_splits)} splits"
+    grid = (min(programs, most // max(len(merged), 1)), len(merged))
+    shown = merged or {"decode": splits["decode"]}
+    both = list(shown.values())
+    arguments = (results, batch, both[0], both[-1], target.has_pdl)
+    counts = (f"{'up to ' * own.work.planned}{untraced(own.work.max_splits)}" for own in both)
     settings = options(target, 2, resident=COMBINE_RESIDENT)
-    return Launch(f"combine_{name}", combine, (min(jobs * helpers, most),), arguments, settings, detail)
+    return Launch(
+        f"combine_{'_and_'.join(shown)}", combine, grid, arguments, settings, f"{' and '.join(counts)} splits"
+    )

@@ -38,9 +38,18 @@ class Results(NamedTuple):
     channels: tl.constexpr
 
 
+class Splits(NamedTuple):
+    """What one attention kernel leaves for `combine`."""
+
+    work: Work
+    parts: tl.tensor
+    part_lses: tl.tensor
+    tile_rows: tl.tensor
+
+
 @triton.jit
-def _part(batch: Batch, item: tl.tensor, kv_head: tl.tensor, row: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    return (item.to(tl.int64) * batch.kv_heads + kv_head) * ROWS + row
+def _part(batch: Batch, item: tl.tensor, kv_head: tl.tensor, row: tl.tensor, tile_rows: tl.tensor) -> tl.tensor:
+    return (item.to(tl.int64) * batch.kv_heads + kv_head) * tile_rows + row
 
 
 @triton.jit
@@ -85,18 +94,18 @@ def _merge(
     split: tl.tensor,
     helper: tl.tensor,
     helpers: tl.tensor,
-    ROWS: tl.constexpr,
+    tile_rows: tl.tensor,
     SPLITS: tl.constexpr,
 ) -> None:
     """Merge one helper's share of the tile's pieces. A block holds all the splits of its pieces."""
     PIECES: tl.constexpr = MERGED_AT_ONCE // SPLITS
     ACROSS: tl.constexpr = results.channels // PIECE
-    pieces = tl.minimum(job.sequence.rows - job.first_row, ROWS) * ACROSS
+    pieces = tl.minimum(job.sequence.rows - job.first_row, tile_rows) * ACROSS
     splits = tl.arange(0, SPLITS)[None, :]
     for first in range((split + job.splits * helper) * PIECES, pieces, job.splits * helpers * PIECES):
         piece = first + tl.arange(0, PIECES)
         rows, channels = piece // ACROSS, (piece % ACROSS * PIECE)[:, None] + tl.arange(0, PIECE)[None, :]
-        part = _part(batch, job.item - split + splits, job.kv_head, rows[:, None], ROWS)
+        part = _part(batch, job.item - split + splits, job.kv_head, rows[:, None], tile_rows)
         valid = (piece < pieces)[:, None] & (splits < job.splits)
         lses = tl.load(results.part_lses + part, valid, NEG_INF)
         pointers = results.parts + part[:, :, None] * results.channels + channels[:, None, :]
@@ -113,21 +122,36 @@ def _merge(
 
 
 @triton.jit
-def combine(results: Results, batch: Batch, work: Work, ROWS: tl.constexpr, USE_PDL: tl.constexpr) -> None:
-    """Merge the splits, in a fixed order.
+def _either(first: tl.tuple, second: tl.tuple) -> tl.tuple:
+    chosen = ()  # type: tl.tuple
+    for index in tl.static_range(len(first)):
+        chosen = chosen + (tl.where(tl.program_id(1) == 0, first[index], second[index]),)
+    return chosen
 
-    Each job of the attention kernel gets as many programs as there are to go round. Those of a tile's jobs share out
-    its pieces, so all read about as much, whatever the mix of sequences.
+
+@triton.jit
+def _merge_all(results: Results, batch: Batch, work: Work, tile_rows: tl.tensor, USE_PDL: tl.constexpr) -> None:
+    """Each job of the attention kernel gets as many programs as there are to go round.
+
+    Those of a tile's jobs share out its pieces, so all read about as much, whatever the mix of sequences.
     """
     jobs = item_count(work) * batch.kv_heads  # the table was complete before the attention kernel let this one start
     helpers = tl.maximum(tl.num_programs(0) // tl.maximum(jobs, 1), 1)
     for task in tl.range(tl.program_id(0), jobs * helpers, tl.num_programs(0), disable_licm=True):
         item = task % jobs // batch.kv_heads
-        job = find_job(batch, work, item, task % batch.kv_heads, ROWS, 1)
+        job = find_job(batch, work, item, task % batch.kv_heads, tile_rows, 1)
         if job.splits > 1:
-            split = (item - items_of(work, job.sequence, ROWS)[0]) % job.splits
+            split = (item - items_of(work, job.sequence, tile_rows)[0]) % job.splits
             pdl_wait(USE_PDL)
             for shape in tl.static_range(1, 6):
                 if (job.splits > _block_splits(shape - 1)) & (job.splits <= _block_splits(shape)):
-                    _merge(results, batch, job, split, task // jobs, helpers, ROWS, _block_splits(shape))
+                    _merge(results, batch, job, split, task // jobs, helpers, tile_rows, _block_splits(shape))
+
+
+@triton.jit
+def combine(results: Results, batch: Batch, first: Splits, second: Splits, USE_PDL: tl.constexpr) -> None:
+    """Merge the splits, in a fixed order. Axis 1 takes those of the first attention kernel, or of the second."""
+    work = Work(*_either(first.work, second.work))
+    parts, part_lses, tile_rows = _either(first[1:], second[1:])
+    _merge_all(Results(*results[:5], parts, part_lses, *results[7:]), batch, work, tile_rows, USE_PDL)
     pdl_wait(USE_PDL, tl.program_id(0) == 0)  # so that this kernel never ends before that one

@@ -25,6 +25,7 @@ class Rule(NamedTuple):
     even_items: tl.tensor  # the items to aim for if one wave of equal ones can hold the batch; 0: split each alone
     ragged_items: tl.tensor  # and otherwise, which takes smaller items to finish together
     step_cost: tl.tensor  # a processor's time for one step, relative to the other kernel's
+    job_steps: tl.tensor  # what starting and ending a job costs, in steps
     tile_rows: tl.constexpr
     step_keys: tl.constexpr
     min_steps: tl.constexpr  # in a split
@@ -100,7 +101,7 @@ def _prefill_processors(batch: Batch, rules: tl.tuple, processors: tl.tensor) ->
     """The processors that prefill needs to end when decode does on the others, its arithmetic hidden by the reads."""
     decode_steps = _survey(batch, rules[0])[0]
     steps, tiles, _ = _survey(batch, rules[1])
-    time = tl.maximum(steps, 1.0) * rules[1].step_cost
+    time = tl.maximum(steps + rules[1].job_steps * tiles, 1.0) * rules[1].step_cost
     share = tl.ceil(processors * (time / (time + decode_steps * rules[0].step_cost)))
     rounds = tl.maximum(tl.floor(tiles * batch.kv_heads / share), 1.0)  # a part-filled last round would end late
     return clamp(tl.maximum(share, tl.ceil(tiles * batch.kv_heads / rounds)), 1, processors)

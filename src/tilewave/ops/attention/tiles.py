@@ -152,6 +152,8 @@ _DECODE: dict[Family, Table] = {
 _DECODE["rdna3.5"] = _DECODE["rdna3"]
 _DECODE["cdna4"] = _CDNA_DECODE | {128: (Tile(16, 64, 4, 2, resident=2), *_CDNA_DECODE[128])}
 
+_HOPPER_NARROW_DECODE = Tile(16, 64, 4, 2, resident=2)  # for head sizes over 128, up to 160
+
 # The rest are for head sizes over 64, up to 128.
 _HOPPER_TREE_PREFILL = Tile(64, 32, 4, 2)
 _HOPPER_SHORT_DECODE = Tile(16, 128, 4, resident=2)
@@ -184,6 +186,8 @@ def choose(problem: Attention, target: Target) -> Tiles:
     biased = _is_biased(problem)
     busy = biased or problem.quantized
     decode, prefill = (table[target.family][row][-1 if busy else 0] for table in (_DECODE, _PREFILL))
+    if row == 256 and size <= 160 and target.family == "hopper" and not busy:
+        decode = _HOPPER_NARROW_DECODE
     if deals(problem, target):
         decode = _DEALT_DECODE[problem.head_size]
     if row == 128 and target.family == "hopper" and problem.tree_mask and problem.quantized:

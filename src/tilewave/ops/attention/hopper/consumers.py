@@ -296,7 +296,8 @@ def consume(
         if shape.share_rows:
             _hand_over(weights, rescale, _totals(state), memory, use)
 
-        for step in tl.range(job.first_step + 1, job.end_step, disable_licm=True):
+        # Counted from 1, ptxas keeps each descriptor in a pair of registers, and adds to it in one instruction.
+        for done in tl.range(1, job.end_step - job.first_step, disable_licm=True):
             if shape.overlap:
                 products = _start_products(memory, use + 1, shape, INDEX)
             pending = _start_sum(weights, _rescaled(summed, rescale), memory, use, shape, INDEX)
@@ -304,7 +305,7 @@ def consume(
                 summed = _finish_sum(pending, weights, memory, use)
                 products = _start_products(memory, use + 1, shape, INDEX)
             scores = _finish_products(products, memory, use + 1, shape, len(summed) if shape.overlap else 0)
-            exact, rescale, state = _weigh(scores, state, step, token, job, batch, scoring)
+            exact, rescale, state = _weigh(scores, state, job.first_step + done, token, job, batch, scoring)
             if shape.overlap:
                 wait_until_full(memory.v, use)  # passes at once, but ptxas cannot move the next wait above a branch
                 summed = _finish_sum(pending, weights, memory, use)
