@@ -32,14 +32,15 @@ class Replay:
         self._running = [index for index, launch in enumerate(plan.launches) if launch.runs]
         launches = [plan.launches[index] for index in self._running]
         self._starters = [compiler.starter(binaries[index]) for index in self._running]
-        self._fill, traced = _filler(tuple(launch.arguments for launch in launches), self._offsets, device)
+        arguments = tuple(launch.arguments for launch in launches)
+        self._addresses, self._fill, traced = _filler(arguments, self._offsets, device)
         grids = tuple((*launch.grid, 1, 1)[:3] for launch in launches)
         self.sizes = tuple((buffer.shape, buffer.strides) for buffer in new), scratch_bytes, grids, traced
 
     def with_sizes(self, sizes: tuple[Any, ...]) -> Callable[[Tensors], None]:
         """A function that adds the new results to its tensors and launches the plan."""
         layouts, scratch_bytes, grids, traced = sizes
-        index, new, starters, fill = self._index, self._new, self._starters, self._fill
+        index, new, addresses = self._index, self._new, self._addresses
 
         def run(tensors: Tensors) -> None:
             if pytorch.current_device() != index:
@@ -49,23 +50,29 @@ class Replay:
                 tensors[result.name] = pytorch.empty_on_current_device(shape, strides, result.dtype)
             scratch = pytorch.empty_on_current_device((scratch_bytes,), (1,), torch.uint8) if scratch_bytes else None
             stream = pytorch.current_stream(index)
-            starts = zip(
-                starters, grids, fill(tensors, 0 if scratch is None else scratch.data_ptr(), traced), strict=True
-            )
+            starts = _starts(self, addresses(tensors), 0 if scratch is None else scratch.data_ptr(), traced)
             if self._plan.host_calls:
-                return self._start_between_host_calls(tensors, scratch, stream, starts)
-            for start, grid, arguments in starts:
-                start(grid, stream, arguments)
+                return self._start_between_host_calls(tensors, scratch, stream, zip(starts, grids, strict=True))
+            for start, grid in zip(starts, grids, strict=True):
+                start(grid, stream)
 
         return run
+
+    def bind(self, addresses: Sequence[int], scratch: int, traced: Sequence[int]) -> list[compiler.Start]:
+        filled = self._fill(addresses, scratch, traced)
+        return [starter(arguments) for starter, arguments in zip(self._starters, filled, strict=True)]
 
     def _start_between_host_calls(self, tensors: Tensors, scratch: Any, stream: int, starts: Iterable[Any]) -> None:
         everything = tensors | {
             spec.name: scratch[self._offsets[spec.name] :][: spec.ptr_range()].view(spec.dtype).view(spec.shape)
             for spec in self._plan.scratch
         }
-        bound = [partial(start, grid, stream, arguments) for start, grid, arguments in starts]
+        bound = [partial(start, grid, stream) for start, grid in starts]
         _in_order(self._plan, everything, lambda index: bound[self._running.index(index)]())
+
+
+# A loop of calls meets the same addresses again, since PyTorch reuses freed blocks.
+_starts = lru_cache(maxsize=1024)(Replay.bind)
 
 
 def prepare(plan: Plan, new: Sequence[TensorSpec], target: Target, device: torch.device) -> Callable[[Tensors], None]:
@@ -85,12 +92,13 @@ def _in_order(plan: Plan, tensors: Tensors, start: Callable[[int], object]) -> N
 
 def _filler(
     arguments: tuple[Any, ...], scratch_offsets: Mapping[str, int], device: torch.device
-) -> tuple[Callable[[Tensors, int, Sequence[int]], Any], tuple[Size, ...]]:
-    """A function that gives `arguments` with an address in place of each TensorSpec, and the traced sizes in them.
+) -> tuple[Callable[[Tensors], tuple[int, ...]], Callable[..., Any], tuple[Size, ...]]:
+    """A function that gives the tensors' addresses, one that puts them into `arguments`, and the traced sizes there.
 
-    It takes the tensors, the scratch's address and a value for each of those sizes. It is one generated expression,
-    because walking the nested tuples at each call costs more than the launches do.
+    The second takes those addresses, the scratch's, and a value for each of the sizes. Each is one generated
+    expression, because walking the nested tuples costs more than the launches do.
     """
+    addresses: dict[str, int] = {}  # the place of each, by the expression that reads it
     constants: list[Any] = []
     traced: list[Size] = []
 
@@ -106,7 +114,8 @@ def _filler(
             name, _, plane = argument.name.partition(".")
             if name in scratch_offsets:
                 return f"scratch + {source(scratch_offsets[name])}"
-            return f"planes(tensors[{name!r}])[{plane!r}].data_ptr()" if plane else f"tensors[{name!r}].data_ptr()"
+            tensor = f"planes(tensors[{name!r}])[{plane!r}]" if plane else f"tensors[{name!r}]"
+            return f"addresses[{addresses.setdefault(f'{tensor}.data_ptr(),', len(addresses))}]"
         constants.append(argument)
         constant = f"constants[{len(constants) - 1}]"
         if isinstance(getattr(argument, "base", None), TensorSpec):
@@ -114,7 +123,8 @@ def _filler(
         return constant
 
     names = {"constants": constants, "rebased": _rebased, "planes": planes_of}
-    return eval(_code(f"lambda tensors, scratch, traced: {source(arguments)}"), names), tuple(traced)
+    fill = eval(_code(f"lambda addresses, scratch, traced: {source(arguments)}"), names)
+    return eval(_code(f"lambda tensors: ({''.join(addresses)})"), names), fill, tuple(traced)
 
 
 @lru_cache(maxsize=256)

@@ -3,6 +3,7 @@
 A launch is compiled by the same function whether its GPU is present or not, so what is audited is what runs.
 """
 
+import inspect
 import os
 import threading
 import warnings
@@ -33,6 +34,8 @@ with triton_names():
     INTERPRETING: bool = triton.knobs.runtime.interpret
     _pack_arguments = JITFunction._pack_args
     _load_on_current_device = CompiledKernel._init_handles
+
+Start = Callable[[tuple[int, ...], int], None]  # of a grid and a stream
 
 _builds: dict[tuple[int, str], Future[Any]] = {}  # by device and identity
 
@@ -144,14 +147,32 @@ def load(launches: Sequence[Launch], target: Target, device: int) -> list[Any]:
     return binaries
 
 
-def starter(binary: Any) -> Callable[[tuple[int, ...], int, tuple[Any, ...]], None]:
-    """A function of (grid, stream, arguments) that starts a loaded binary. Pointers may be given as integers."""
+def starter(binary: Any) -> Callable[[tuple[Any, ...]], Start]:
+    """A function that binds arguments to a loaded binary. Pointers may be given as integers."""
     run, function, metadata = binary.run, binary.function, binary.packed_metadata
-    if VERSION.startswith("3.6") and getattr(run, "global_scratch_size", None) == 0 == run.profile_scratch_size:
-        # With no scratch to allocate, the Python layer around CUDA's launcher only adds time.
-        launch, rest = run.launch, (function, False, run.launch_pdl, None, None, metadata, None, None, None)
-        return lambda grid, stream, arguments: launch(*grid, stream, *rest, *arguments)
-    return lambda grid, stream, arguments: run(*grid, stream, function, metadata, None, None, None, *arguments)
+    if not (VERSION.startswith("3.6") and getattr(run, "global_scratch_size", None) == 0 == run.profile_scratch_size):
+        return partial(_bound, run, (function, metadata, None, None, None))
+    # With no scratch to allocate, the Python layers around CUDA's launcher only add time.
+    rest = (function, False, run.launch_pdl, None, None, metadata, None, None, None)
+    if not inspect.isfunction(run.launch):
+        return partial(_bound, run.launch, rest)
+    from triton.backends.nvidia.driver import make_tensordesc_arg
+
+    wrapped = inspect.getclosurevars(run.launch).nonlocals
+    last_first = list(zip(sorted(wrapped["tensordesc_indices"]), wrapped["tensordesc_meta"], strict=True))[::-1]
+
+    def with_descriptors_encoded(arguments: tuple[Any, ...]) -> Start:
+        encoded = list(arguments)
+        for index, description in last_first:
+            encoded[index : index + 1] = make_tensordesc_arg(arguments[index], description)
+        return _bound(wrapped["launcher"], rest, encoded)
+
+    return with_descriptors_encoded
+
+
+def _bound(launch: Callable[..., None], settings: tuple[Any, ...], arguments: Sequence[Any]) -> Start:
+    rest = (*settings, *arguments)
+    return lambda grid, stream: launch(*grid, stream, *rest)
 
 
 def _set_and_retype(outer: Any, path: tuple[int, ...], value: Any) -> None:
