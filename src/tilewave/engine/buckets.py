@@ -6,7 +6,8 @@ from typing import NamedTuple
 from tilewave.layers.cache import PAGE_SIZE
 from tilewave.runtime.launch import ceil_div
 
-_TOKENS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, *range(192, 512, 64), *range(512, 1024, 128), *range(1024, 2049, 256))
+# Past 128 the products work in tiles of 128 rows, and a part of one takes no less time.
+_TOKENS = (1, 2, 4, 8, 16, 32, 48, 64, 96, *range(128, 1024, 128), *range(1024, 2049, 256))
 _LEAST_KEYS = 256  # which attention does not split
 
 
