@@ -129,7 +129,8 @@ def test_a_request_that_fails_takes_no_other(folder, model):
 
 def test_keys_origins_the_queue_and_sigterm(folder):
     page, key = "https://site.example", {"Authorization": "Bearer key"}
-    with serving(folder, "--api-key", "key", "--allow-origin", page, "-np", 1, "--queue", 1) as server:
+    slowly = "-dev", "cpu", "-np", 1  # on a GPU the queue would empty before it was seen
+    with serving(folder, "--api-key", "key", "--allow-origin", page, "--queue", 1, *slowly) as server:
         statuses = [ask(server, CHAT, HELLO, **own)[0] for own in ({}, {"Authorization": "Bearer kéy"}, key)]
         assert [*statuses, ask(server, "/metrics")[0], ask(server, "/health")[0]] == [401, 401, 200, 401, 200]
         with closing(

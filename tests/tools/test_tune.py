@@ -143,7 +143,7 @@ print([tiles.index(tile) for tile in bench.DeviceBench(slot, target, torch.devic
 
 
 def test_without_a_gpu():
-    result = tilewave("tune")
+    result = tilewave("tune", CUDA_VISIBLE_DEVICES="")
     assert (result.returncode, "no kernels to tune" in result.stderr) == (2, True)
 
 
