@@ -9,7 +9,7 @@ from tiny import typist
 
 ROOT = Path(__file__).parents[1]
 CLIENT = ROOT / "examples/server_speed.py"
-NEEDS_VLLM = ROOT / "examples/vllm_speed.py"
+BENCHMARKS = {ROOT / "examples/vllm_speed.py", ROOT / "examples/transformers_speed.py"}  # for a large GPU
 OUTPUTS = {
     "transformers_model.py": "One, two, three, four, five, ",
     "continuous_batching.py": "All 6 requests match",
@@ -19,7 +19,7 @@ OUTPUTS = {
 
 
 @pytest.mark.parametrize(
-    "path", sorted(set(ROOT.glob("examples/*.py")) - {CLIENT, NEEDS_VLLM}), ids=lambda path: path.stem
+    "path", sorted(set(ROOT.glob("examples/*.py")) - {CLIENT, *BENCHMARKS}), ids=lambda path: path.stem
 )
 def test_example(path):
     model = [os.environ["TILEWAVE_TEST_MODEL"]] if "TILEWAVE_TEST_MODEL" in os.environ else []
