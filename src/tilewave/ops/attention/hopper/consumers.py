@@ -20,6 +20,7 @@ from tilewave.ops.attention.hopper.pipeline import (
     CONSUMER_ROWS,
     Ring,
     Shape,
+    in_order,
     prevent_hoisting,
     read,
     release,
@@ -291,7 +292,7 @@ def consume(
         summed = _zeros(shape)
         _await_queries()
         scores = _finish_products(_start_products(memory, use, shape, INDEX), memory, use, shape, 0)
-        exact, rescale, state = _weigh(scores, state, job.first_step, token, job, batch, scoring)
+        exact, rescale, state = _weigh(scores, state, in_order(job, job.first_step, shape), token, job, batch, scoring)
         weights = _as_operand(exact, shape, dtype)
         if shape.share_rows:
             _hand_over(weights, rescale, _totals(state), memory, use)
@@ -305,7 +306,8 @@ def consume(
                 summed = _finish_sum(pending, weights, memory, use)
                 products = _start_products(memory, use + 1, shape, INDEX)
             scores = _finish_products(products, memory, use + 1, shape, len(summed) if shape.overlap else 0)
-            exact, rescale, state = _weigh(scores, state, job.first_step + done, token, job, batch, scoring)
+            step = in_order(job, job.first_step + done, shape)
+            exact, rescale, state = _weigh(scores, state, step, token, job, batch, scoring)
             if shape.overlap:
                 wait_until_full(memory.v, use)  # passes at once, but ptxas cannot move the next wait above a branch
                 summed = _finish_sum(pending, weights, memory, use)

@@ -43,6 +43,12 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
+def in_order(job: Job, turn: gl.tensor, shape: Shape) -> gl.tensor:
+    """The step to take in a turn. Forwards, a short job starts sooner; three consumers are 2% faster backwards."""
+    return job.first_step + job.end_step - 1 - turn if shape.consumers == 3 else turn
+
+
+@gluon.jit
 def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
     memory = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(COUNT):

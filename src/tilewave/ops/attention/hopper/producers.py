@@ -11,6 +11,7 @@ from tilewave.ops.attention.hopper.pipeline import (
     COLUMNS,
     Ring,
     Shape,
+    in_order,
     post,
     prevent_hoisting,
     read,
@@ -102,9 +103,9 @@ def _copy_steps(
     uses, scrubs = counts
     channels: gl.constexpr = ring.parts[0].shape[2] + (len(ring.parts) - 1) * ring.parts[len(ring.parts) - 1].shape[2]
     if pages is not None:
-        coming = _look_up(pages, job, job.first_step, shape)
-    for step in tl.range(job.first_step, job.end_step, disable_licm=True):
-        first_key = step * shape.keys
+        coming = _look_up(pages, job, in_order(job, job.first_step, shape), shape)
+    for turn in tl.range(job.first_step, job.end_step, disable_licm=True):
+        first_key = in_order(job, turn, shape) * shape.keys
         slot = wait_until_empty(ring, uses)
         stale = VALUES & ((first_key < job.sequence.first_key) | (first_key + shape.keys > job.sequence.end_key))
         landed = ring.full.index(gl.where(stale, shape.stages, slot))
@@ -118,7 +119,7 @@ def _copy_steps(
                 page = gl.max(gl.where(_lanes() == box, found, -1), 0)
                 token = (first_key + box * shape.box).to(gl.uint32) % pages.size if pages.size > shape.box else 0
                 _copy_box(source, ring, slot, box, (page, job.kv_head, gl.to_tensor(token).to(gl.int32)), landed, shape)
-            coming = _look_up(pages, job, step + 1, shape)
+            coming = _look_up(pages, job, in_order(job, turn + 1, shape), shape)
         if stale:
             mbarrier.wait(landed, scrubs & 1)
             for part in gl.static_range(len(ring.parts)):
