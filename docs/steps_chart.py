@@ -2,6 +2,7 @@
 
 import random
 import re
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -22,7 +23,8 @@ def tokens(count: int) -> list[int]:
 def prompt_seconds(model: tw.Model) -> dict[int, float]:
     def once(length: int) -> float:
         model.generate(tokens(length), max_new_tokens=1)
-        return model.statistics.prompt_seconds
+        time.sleep(seconds := model.statistics.prompt_seconds)  # at its power limit, the card's clock swings by 7%
+        return seconds
 
     return fastest(once, LONGEST_PROMPT)
 
