@@ -136,6 +136,8 @@ class Blueprint:
                 for build in builds:
                     build.cancel()
                 raise
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()  # the buffers of repacking, which are larger than a step needs
         return decoder
 
     def _read_weights(self, progress: Progress) -> Decoder:
