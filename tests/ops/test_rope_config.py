@@ -100,10 +100,11 @@ ROTARY_MODULES = {
 def test_each_architectures_defaults(kind):
     config = transformers.AutoConfig.for_model(kind, **{"head_dim": 128} if kind == "glm4_moe" else {})
     positions = torch.arange(60)[None]
+    given = positions.expand(3, 1, 60) if kind.startswith("qwen3_5") else positions  # as transformers 5.17 needs
     code = import_module(type(config).__module__.replace("configuration_", "modeling_"))
     module = getattr(code, f"{ROTARY_MODULES[kind]}RotaryEmbedding")(config)
     for layer in [{"layer_type": name} for name in set(config.layer_types)] if kind == "gemma4_text" else [{}]:
-        cos, sin = (table[:, :, None] for table in module(torch.zeros(1), positions, **layer))
+        cos, sin = (table[:, :, None] for table in module(torch.zeros(1), given, **layer))
         if kind == "gpt_oss":  # which keeps each angle once
             cos, sin = cos.repeat(1, 1, 1, 2), sin.repeat(1, 1, 1, 2)
         x = torch.randn(cos.shape, generator=torch.Generator().manual_seed(0))
