@@ -22,7 +22,8 @@ def plan(problem: Convolution, target: Target) -> Plan:
     batch = sequences(problem.sequences, operands[0])
     sizes = (settings.unit_heads, settings.silu, channels, width, chunk, size, power_of_two(size), target.has_pdl)
     grid = (most_chunks(problem.sequences, chunk), ceil_div(channels, size))
-    return Plan([Launch("convolve", convolve, grid, (*operands, batch, *sizes), options(target, 4, resident=4))])
+    resident = 3 if target.capability >= 100 else 4  # on Blackwell, the 128 registers that four leave are too few
+    return Plan([Launch("convolve", convolve, grid, (*operands, batch, *sizes), options(target, 4, 1, resident))])
 
 
 @triton.jit
