@@ -4,13 +4,14 @@ import os
 import select
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 from support import tilewave
 from tiny import reciter
 
 import tilewave as tw
-from tilewave.cli import flags
+from tilewave.cli import driver, flags
 from tilewave.cli.chat import Chat, piped
 
 CONTENTS = "{% for message in messages %}{{ message.content }}{% endfor %}"
@@ -51,6 +52,16 @@ def test_what_is_lacking_is_named(command, words, message):
 def test_llama_cpps_names_of_devices():
     given = [("ROCm0", "all"), ("CUDA1", "99"), ("cuda:1", "-1"), ("CUDA0", "0"), ("CPU", "auto"), (None, "all")]
     assert [flags.place(*pair) for pair in given] == ["cuda:0", "cuda:1", "cuda:1", "cpu", "cpu", None]
+
+
+@pytest.mark.parametrize(("place", "indices"), [(None, [0]), ("cuda:3", [3]), ("cpu", [])])
+def test_only_the_chosen_gpu_is_started_early(place, indices, monkeypatch):
+    cuda = Mock(**{"cuInit.return_value": 0, "cuDeviceGet.return_value": 0})
+    monkeypatch.setattr(driver.ctypes, "CDLL", lambda name: cuda)
+    monkeypatch.setattr(driver.Thread, "start", driver.Thread.run)
+    driver.begin_starting(place)
+    assert [call.args[1] for call in cuda.cuDeviceGet.call_args_list] == indices
+    assert cuda.cuDevicePrimaryCtxRetain.call_count == len(indices)
 
 
 def test_step_tokens_bounds_a_pass(thinker, monkeypatch):

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from tilewave.cli import flags
+from tilewave.cli import driver, flags
 from tilewave.cli.lists import MAX_TESTS, Lists, items_of, numbers_of
 from tilewave.cli.output import note, plain, table
 from tilewave.errors import InvalidValueError
@@ -54,6 +54,7 @@ def command(
     sizes = [(count, 0) for count in numbers_of("-p", prompts, 512) if count]
     sizes += [(0, count) for count in numbers_of("-n", generated, 128) if count] + [_pair(text) for text in both or []]
     axes: list[list[Any]] = [numbers_of("-b", batches, 2048, least=1), numbers_of("-ub", ubatches, 512, least=1)]
+    driver.begin_starting(flags.place(device, layers))
     import torch
 
     from tilewave.layers.cache import cache_format, float_type

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from tilewave.cli import flags
+from tilewave.cli import driver, flags
 from tilewave.cli.lists import MAX_TESTS, Lists, numbers_of
 from tilewave.errors import InvalidValueError
 
@@ -53,6 +53,7 @@ def command(
         raise InvalidValueError(f"the flags give {count} tests; there must be at most {MAX_TESTS}")
     if max(axes[2]) > MAX_SEQUENCES:
         raise InvalidValueError(f"-npl is {max(axes[2])}; it must be at most {MAX_SEQUENCES}")
+    driver.begin_starting(flags.place(device, layers))
     import torch
 
     from tilewave.layers.cache import cache_format

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from tilewave.cli import flags
+from tilewave.cli import driver, flags
 from tilewave.cli.output import tracked
 from tilewave.tools import files
 
@@ -29,6 +29,7 @@ def command(
 ) -> None:
     """Score a text as llama-perplexity does. With -ctk or -ctv, also give the KL divergence from a plain cache."""
     text = files.read_text(file, MAX_BYTES).removesuffix("\n")  # as llama.cpp does
+    driver.begin_starting(flags.place(device, layers))
     import torch
 
     from tilewave.layers.cache import cache_format

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from tilewave.cli import flags
+from tilewave.cli import driver, flags
 from tilewave.cli.output import note
 from tilewave.errors import InvalidValueError
 from tilewave.tools import files
@@ -62,6 +62,7 @@ def command(
     if conversation and len(prompts) > 1:
         raise InvalidValueError(f"-cnv goes on from one prompt, and there are {len(prompts)}")
     place = flags.place(device, layers)
+    driver.begin_starting(place)
     import torch
 
     from tilewave.cli.chat import Chat, piped, typed

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from tilewave.cli import flags
+from tilewave.cli import driver, flags
 from tilewave.cli.output import note
 from tilewave.errors import InvalidValueError, UnsupportedError
 
@@ -49,7 +49,9 @@ def command(
     """Serve a model through OpenAI's HTTP interface."""
     if api_key == "":
         raise InvalidValueError("--api-key is empty")
+    place = flags.place(device, layers)
     with _bound(host, port) as listener:
+        driver.begin_starting(place)
         try:
             from tilewave.server import app, guard
         except ModuleNotFoundError as error:
@@ -67,7 +69,7 @@ def command(
             torch.set_num_threads(threads)
         loaded = load(
             model,
-            device=flags.place(device, layers),
+            device=place,
             dtype=dtype,
             k_format=k_format,
             v_format=v_format,

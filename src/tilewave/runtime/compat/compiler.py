@@ -28,7 +28,7 @@ with triton_names():
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource, CompiledKernel, code_generator, make_backend
     from triton.experimental.gluon._runtime import GluonASTSource
-    from triton.runtime.cache import get_cache_manager
+    from triton.runtime.cache import get_cache_manager, triton_key
     from triton.runtime.jit import JITFunction, create_function_from_signature
 
     INTERPRETING: bool = triton.knobs.runtime.interpret
@@ -38,6 +38,7 @@ with triton_names():
 Start = Callable[[tuple[int, ...], int], None]  # of a grid and a stream
 
 _builds: dict[tuple[int, str], Future[Any]] = {}  # by device and identity
+_hashing = threading.Lock()
 
 
 def _stand_in(argument: Any) -> Any:
@@ -81,6 +82,8 @@ def build(launch: Launch, target: Target) -> Any:
 def _build_with_launcher(launch: Launch, target: Target, after: Future[Any] | None = None) -> Any:
     if after:
         after.exception()
+    with _hashing:  # or each thread would hash all of Triton's files, while the weights wait for a core
+        triton_key()
     binary = build(launch, target)
     triton.runtime.driver.active.launcher_cls(binary.src, binary.metadata)  # Triton 3.6 runs the C compiler for this
     return binary
@@ -206,8 +209,8 @@ def _nested_constants_mended() -> Iterator[None]:
 
 
 def _forget_threads() -> None:
-    global _mending
-    _mending = threading.Lock()
+    global _hashing, _mending
+    _hashing, _mending = threading.Lock(), threading.Lock()
     _compilers.cache_clear()
 
 
