@@ -27,7 +27,7 @@ DECODE_ROWS = 32  # a sequence with up to this many query tokens x heads in a gr
 MIN_SPLIT_KEYS = 128  # a shorter split spends more on starting and merging than it saves
 RAGGED_WAVES = 2  # items for each resident program, when lengths differ
 JOB_STEPS = 3.0  # starting and ending a job of prefill takes as long as this many steps
-COMBINE_RESIDENT = 7  # programs of `combine` on a processor
+COMBINE_RESIDENT = 6  # programs of `combine` on a processor
 MATRIX_SHARE = 0.51  # of its peak that prefill reaches, over the share of the bandwidth that decode does
 INVARIANT_SPLIT_KEYS, INVARIANT_SPLITS = 512, 32  # a rule that looks at the sequence's own length only
 
