@@ -11,6 +11,7 @@ from tilewave.runtime.compat.gluon import swizzled
 
 CONSUMER_ROWS = gl.constexpr(64)  # of one wgmma
 COLUMNS = gl.constexpr(64)  # channels in one block of the swizzled layout
+_LETTERS = gl.constexpr(2)  # jobs in the mailbox
 
 
 class Shape(NamedTuple):
@@ -100,7 +101,8 @@ def release(ring: Ring, use: gl.tensor) -> None:
 
 @gluon.jit
 def new_mailbox(READERS: gl.constexpr) -> Ring:
-    return new_ring((gl.allocate_shared_memory(gl.int32, [2, 16], gl.SwizzledSharedLayout(1, 1, 1, [0])),), READERS)
+    letters = gl.allocate_shared_memory(gl.int32, [_LETTERS + 1, 16], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return Ring((letters,), barriers(_LETTERS, 1), barriers(_LETTERS, READERS))
 
 
 @gluon.jit
@@ -123,7 +125,9 @@ def post(mailbox: Ring, use: gl.tensor, job: Job) -> None:
     for index in gl.static_range(len(values)):
         letter = gl.where(_fields() == index, values[index], letter)
     slot = wait_until_empty(mailbox, use)
-    mailbox.parts[0].index(slot).store(letter)
+    # Lane 0 alone arrives, so the others write to a spare slot. A branch would cost the loops their uniform registers.
+    lane = gl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], gl.int32, False, 1)
+    mailbox.parts[0].index(gl.where(lane == 0, slot, _LETTERS)).store(letter)
     mbarrier.arrive(mailbox.full.index(slot))
 
 
