@@ -41,7 +41,7 @@ class Head(NamedTuple):
     value_size: tl.constexpr
     value_block: tl.constexpr  # the output channels of one program
     v_is_main: tl.constexpr  # V is the main part of K, which is then read once
-    streamed: tl.constexpr  # no other program reads these keys
+    streamed: tl.constexpr  # its keys leave the cache first
     k_quantized: tl.constexpr  # in blocks of a quantized format
     v_quantized: tl.constexpr
     dealt: tl.constexpr  # the products take the channels in the order in which lanes decode them

@@ -56,7 +56,7 @@ def kernel(name: str, problem: Attention, target: Target, tile: tiles.Tile) -> p
         value_size=tl.constexpr(problem.value_size),
         value_block=tl.constexpr(value_block),
         v_is_main=tl.constexpr(v_is_main),
-        streamed=tl.constexpr(name != "prefill"),
+        streamed=tl.constexpr(name == "short_decode"),  # a long decode would take 2 to 4% longer
         k_quantized=tl.constexpr(isinstance(problem.k, QTensorSpec)),
         v_quantized=tl.constexpr(isinstance(problem.v, QTensorSpec)),
         dealt=tl.constexpr(name == "decode" and not chunk and tiles.deals(problem, target)),
