@@ -26,7 +26,7 @@ def prompt_seconds(model: tw.Model) -> dict[int, float]:
         time.sleep(seconds := model.statistics.prompt_seconds)  # at its power limit, the card's clock swings by 7%
         return seconds
 
-    return fastest(once, LONGEST_PROMPT)
+    return fastest(once, LONGEST_PROMPT, passes=6)
 
 
 def step_seconds(model: tw.Model) -> dict[int, float]:
@@ -37,14 +37,14 @@ def step_seconds(model: tw.Model) -> dict[int, float]:
         model.generate(prompts[:count], max_new_tokens=1 + GENERATED)
         return model.statistics.generation_seconds / GENERATED
 
-    return fastest(once, LARGEST_BATCH)
+    return fastest(once, LARGEST_BATCH, passes=3)
 
 
-def fastest(once: Callable[[int], float], largest: int) -> dict[int, float]:
-    """The best of three passes over all sizes, each in a new order, so that a drift of the clocks meets all alike."""
+def fastest(once: Callable[[int], float], largest: int, passes: int) -> dict[int, float]:
+    """The best of several passes over all sizes, each in a new order, so that a drift of the clocks meets all alike."""
     sizes = range(1, largest + 1)
-    passes = [{size: once(size) for size in source.sample(sizes, largest)} for _ in range(3)]
-    return {size: min(times[size] for times in passes) for size in sizes}
+    timed = [{size: once(size) for size in source.sample(sizes, largest)} for _ in range(passes)]
+    return {size: min(times[size] for times in timed) for size in sizes}
 
 
 def worst_inversion(seconds: dict[int, float]) -> str:
