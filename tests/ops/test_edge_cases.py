@@ -7,6 +7,7 @@ import torch
 from support import DEVICE, assert_passes, ints, randn, zeros
 
 import tilewave as tw
+from tilewave.ops.attention.cases import AttentionCase
 from tilewave.ops.linear.cases import LinearCase
 
 FP8 = torch.float8_e4m3fn
@@ -138,6 +139,11 @@ def test_batch_neighbours_change_no_bit(queries, backend):
     among = tw.paged_attention(q, k, v, table, k_lens[1:], cu_q, max_q_len=1, **options)
     alone = tw.paged_attention(q[own], k, v, table[5:6], k_lens[6:7], cu_q[5:7] - cu_q[5], **options)
     assert torch.equal(among[own], alone)
+
+
+@pytest.mark.parametrize("second", [20, 1500])
+def test_one_sequence_with_most_of_the_keys(second, backend):
+    assert_passes(AttentionCase("paged", ((1, 7), (1, 4000), (1, second)), heads=2, kv_heads=1), backend)
 
 
 @pytest.mark.parametrize("queries", [1, 5])

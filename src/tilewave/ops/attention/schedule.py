@@ -62,14 +62,28 @@ def _splits(work: Work, rule: Rule, steps: tl.tensor, items_per_step: tl.tensor)
 
 
 @triton.jit
+def _one_wave_will_do(
+    batch: Batch, rule: Rule, all_steps: tl.tensor, all_tiles: tl.tensor, longest: tl.tensor
+) -> tl.tensor:
+    """Whether the tiles are all alike, or else one has most of the work, and the others are too short to split."""
+    even = (all_tiles * longest <= 1.125 * all_steps) & (all_tiles <= rule.even_items)
+    if ~even & (2 * longest > all_steps):
+        longer = 0
+        for first in range(0, batch.size, BLOCK):
+            steps = _extent(batch, rule, first + tl.arange(0, BLOCK))[1]
+            longer += tl.sum((steps.to(tl.float32) * rule.ragged_items > all_steps).to(tl.int32))
+        even = longer == 1
+    return even & (all_steps <= rule.even_items * EVEN_STEPS)
+
+
+@triton.jit
 def _place(batch: Batch, work: Work, rule: Rule, number: tl.tensor) -> None:
     """Write one sequence's items into the table, behind those of every sequence whose items are longer.
 
     Every attention kernel waits for this, so it divides no integers by run-time values, which is slow.
     """
     all_steps, all_tiles, longest = _survey(batch, rule)
-    even = (all_tiles * longest <= 1.125 * all_steps) & (all_tiles <= rule.even_items)
-    even &= all_steps <= rule.even_items * EVEN_STEPS
+    even = _one_wave_will_do(batch, rule, all_steps, all_tiles, longest)
     items_per_step = tl.where(even, rule.even_items, rule.ragged_items) / tl.maximum(all_steps, 1.0)
 
     own_tiles, own_steps = _extent(batch, rule, number)
