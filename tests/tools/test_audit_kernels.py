@@ -57,6 +57,11 @@ def test_hot_loops_on_nvidia_are_labelled_as_estimates():
     )
 
 
+def test_triton_finds_no_leak_at_exit():
+    result = tilewave("audit", "--target", "sm_86", "--only", PREFILL)
+    assert (result.returncode, "leaked" in result.stderr) == (0, False)
+
+
 def audit_with(tile, target, *flags):
     code = f"""
 from tilewave.cli import main

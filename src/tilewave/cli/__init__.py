@@ -66,10 +66,17 @@ def _options(
     """
 
 
+def _skip_last_collection() -> None:
+    """But not beside Triton 3.9 or later, which would print all that is left as leaks."""
+    triton = sys.modules.get("triton")
+    if triton is None or triton.__version__.startswith(("3.6.", "3.7.", "3.8.")):
+        gc.freeze()
+
+
 def main() -> None:
     # Importing PyTorch makes millions of objects. Collecting less often, and not at exit, saves most of a second.
     gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack characters that a file or model has
     if isinstance(sys.stdin, io.TextIOWrapper):
