@@ -143,3 +143,11 @@ def test_a_new_length_of_prompt_replays_a_graph(folder):
     for length in (1, 3, 37, 200, 511, 1300, 2048):
         model.generate([7] * length, max_new_tokens=1)
         assert model.statistics.warm_up_seconds == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("step_tokens", [1, 20])
+def test_steps_smaller_than_those_of_the_warm_up(folder, step_tokens):
+    tokens = random.Random(0).choices(range(95), k=50)
+    whole, cut = (tw.load(folder, dtype="float32", step_tokens=size).logits(tokens) for size in (None, step_tokens))
+    torch.testing.assert_close(cut, whole, rtol=1e-4, atol=1e-4)

@@ -28,7 +28,7 @@ def later_steps(limits: Limits) -> list[Step]:
     """Enough others that no length of one sequence, or count of decoding ones, needs a further kernel."""
     lengths = [min(keys, limits.context) for keys in (1024, 4096, limits.context)]
     return [
-        (tokens, sequences, keys)
+        (min(tokens, limits.step_tokens), min(sequences, limits.sequences, limits.step_tokens), keys)
         for tokens, sequences in ((1, 1), (2, 1), (64, 1), (2, 2), (64, 64))
         for keys in lengths
     ]
