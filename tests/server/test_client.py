@@ -53,9 +53,16 @@ def test_chat_whole_and_streamed(server, model):
     *chunks, last = chat(server, parts, stream=True, stream_options={"include_usage": True})
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == want
     assert (chunks[0].choices[0].delta.role, chunks[-1].choices[0].finish_reason) == ("assistant", "stop")
-    assert (len(chunks) > 2, last.choices, last.usage.prompt_tokens_details.cached_tokens) == (True, [], 32)
+    assert (last.choices, last.usage.prompt_tokens_details.cached_tokens) == ([], 32)
     assert [own.id for own in server.client.models.list()] == [server.client.models.retrieve("smol").id]
     assert "France" not in server.log
+
+
+def test_a_reply_streams_before_it_ends(server):
+    """It is a long one, since a GPU can finish a short one before the server has sent anything."""
+    story = [{"role": "user", "content": "Tell me a long story."}]
+    with chat(server, story, stream=True, max_tokens=400) as stream:
+        assert [next(stream).choices[0].finish_reason for _ in range(3)] == [None] * 3
 
 
 def test_stops_lengths_seeds_and_choices(server):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from support import python, tilewave
 
 pytest.importorskip("triton")
@@ -84,6 +85,8 @@ def test_a_quantized_mixture_of_experts_generates():
 
 @pytest.mark.parametrize(("target", "last"), [("gfx1151", "grouped_gemm"), ("sm_90", "hopper_grouped_gemm")])
 def test_tritons_launchers_pass_on_what_was_planned(target, last):
+    if torch.cuda.is_available() and bool(torch.version.hip) == target.startswith("gfx"):
+        pytest.skip("PyTorch loads the real driver, in place of the stand-in")
     result = python(TESTS / "stand_in_driver.py", target, CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
     assert (result.returncode, result.stdout.split()[-1:]) == (0, [last]), result.stderr
 
