@@ -1,8 +1,10 @@
 """Captured steps, so that the host launches one graph in place of hundreds of kernels."""
 
+import gc
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import cache, partial
 from queue import SimpleQueue
 
@@ -64,7 +66,9 @@ def _capturing_thread() -> SimpleQueue[_Capture]:
     def capture_one() -> None:
         captured, record = waiting.get()
         try:
-            captured.set_result(record())
+            with _collector_paused():
+                graph = record()
+            captured.set_result(graph)
         except BaseException as error:
             captured.set_exception(error)
 
@@ -74,6 +78,18 @@ def _capturing_thread() -> SimpleQueue[_Capture]:
 
     threading.Thread(target=serve, name="tilewave-capture", daemon=True).start()
     return waiting
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """It could free a dropped model's graphs on the capturing thread, which CUDA forbids during a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @cache
