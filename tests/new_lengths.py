@@ -115,7 +115,9 @@ def outcome(call, step):
 
 dispatch.kernel_target = lambda *_: TARGET
 compiler.load = load
-compiler.starter = lambda binary: lambda arguments: lambda grid, stream: events.append((binary, grid, plain(arguments)))
+compiler.starter = lambda binary: (
+    lambda grid, stream, arguments: lambda: events.append((binary, grid, plain(arguments)))
+)
 torch.cuda.device = lambda _: nullcontext()
 pytorch.current_device, pytorch.current_stream, pytorch.empty_on_current_device = lambda: None, lambda _: 0, allocate
 

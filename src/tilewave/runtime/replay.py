@@ -1,7 +1,7 @@
 """Turns a plan into a function that launches it on any tensors of the same layout, in a few microseconds."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache, partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from types import CodeType
 from typing import Any
 
@@ -50,25 +50,28 @@ class Replay:
                 tensors[result.name] = pytorch.empty_on_current_device(shape, strides, result.dtype)
             scratch = pytorch.empty_on_current_device((scratch_bytes,), (1,), torch.uint8) if scratch_bytes else None
             stream = pytorch.current_stream(index)
-            starts = _starts(self, addresses(tensors), 0 if scratch is None else scratch.data_ptr(), traced)
+            starts = _starts(
+                self, addresses(tensors), 0 if scratch is None else scratch.data_ptr(), traced, grids, stream
+            )
             if self._plan.host_calls:
-                return self._start_between_host_calls(tensors, scratch, stream, zip(starts, grids, strict=True))
-            for start, grid in zip(starts, grids, strict=True):
-                start(grid, stream)
+                return self._start_between_host_calls(tensors, scratch, starts)
+            for start in starts:
+                start()
 
         return run
 
-    def bind(self, addresses: Sequence[int], scratch: int, traced: Sequence[int]) -> list[compiler.Start]:
-        filled = self._fill(addresses, scratch, traced)
-        return [starter(arguments) for starter, arguments in zip(self._starters, filled, strict=True)]
+    def bind(
+        self, addresses: Sequence[int], scratch: int, traced: Sequence[int], grids: Sequence[compiler.Grid], stream: int
+    ) -> list[compiler.Start]:
+        each = zip(self._starters, grids, self._fill(addresses, scratch, traced), strict=True)
+        return [starter(grid, stream, arguments) for starter, grid, arguments in each]
 
-    def _start_between_host_calls(self, tensors: Tensors, scratch: Any, stream: int, starts: Iterable[Any]) -> None:
+    def _start_between_host_calls(self, tensors: Tensors, scratch: Any, starts: Sequence[compiler.Start]) -> None:
         everything = tensors | {
             spec.name: scratch[self._offsets[spec.name] :][: spec.ptr_range()].view(spec.dtype).view(spec.shape)
             for spec in self._plan.scratch
         }
-        bound = [partial(start, grid, stream) for start, grid in starts]
-        _in_order(self._plan, everything, lambda index: bound[self._running.index(index)]())
+        _in_order(self._plan, everything, lambda index: starts[self._running.index(index)]())
 
 
 # A loop of calls meets the same addresses again, since PyTorch reuses freed blocks.

@@ -3,7 +3,6 @@
 A launch is compiled by the same function whether its GPU is present or not, so what is audited is what runs.
 """
 
-import inspect
 import os
 import threading
 import warnings
@@ -12,6 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, partial
 from hashlib import sha256
+from types import CellType, FunctionType
 from typing import Any
 
 import triton
@@ -35,7 +35,8 @@ with triton_names():
     _pack_arguments = JITFunction._pack_args
     _load_on_current_device = CompiledKernel._init_handles
 
-Start = Callable[[tuple[int, ...], int], None]  # of a grid and a stream
+Start = Callable[[], None]
+Grid = tuple[int, ...]
 
 _builds: dict[tuple[int, str], Future[Any]] = {}  # by device and identity
 _hashing = threading.Lock()
@@ -150,32 +151,28 @@ def load(launches: Sequence[Launch], target: Target, device: int) -> list[Any]:
     return binaries
 
 
-def starter(binary: Any) -> Callable[[tuple[Any, ...]], Start]:
-    """A function that binds arguments to a loaded binary. Pointers may be given as integers."""
+def starter(binary: Any) -> Callable[[Grid, int, tuple[Any, ...]], Start]:
+    """A function that binds a grid, a stream and arguments to a loaded binary. Pointers may be given as integers."""
     run, function, metadata = binary.run, binary.function, binary.packed_metadata
-    if not (VERSION.startswith("3.6") and getattr(run, "global_scratch_size", None) == 0 == run.profile_scratch_size):
-        return partial(_bound, run, (function, metadata, None, None, None))
+    hooks = (metadata, None, None, None)
+    is_known = hasattr(run, "launch_pdl") and VERSION.startswith(("3.6.", "3.8.", "3.9."))
+    if not is_known or run.global_scratch_size or run.profile_scratch_size or getattr(run, "gsan_enabled", False):
+        return lambda grid, stream, arguments: partial(run, *grid, stream, function, *hooks, *arguments)
     # With no scratch to allocate, the Python layers around CUDA's launcher only add time.
-    rest = (function, False, run.launch_pdl, None, None, metadata, None, None, None)
-    if not inspect.isfunction(run.launch):
-        return partial(_bound, run.launch, rest)
-    from triton.backends.nvidia.driver import make_tensordesc_arg
-
-    wrapped = inspect.getclosurevars(run.launch).nonlocals
-    last_first = list(zip(sorted(wrapped["tensordesc_indices"]), wrapped["tensordesc_meta"], strict=True))[::-1]
-
-    def with_descriptors_encoded(arguments: tuple[Any, ...]) -> Start:
-        encoded = list(arguments)
-        for index, description in last_first:
-            encoded[index : index + 1] = make_tensordesc_arg(arguments[index], description)
-        return _bound(wrapped["launcher"], rest, encoded)
-
-    return with_descriptors_encoded
+    bind, first = _deferring(run.launch), (function, False, run.launch_pdl)
+    if VERSION.startswith("3.6."):
+        return lambda grid, stream, arguments: bind(*grid, stream, *first, None, None, *hooks, *arguments)
+    types = (run.arg_annotations, run.kernel_signature)
+    return lambda grid, stream, arguments: bind(*grid, stream, *first, *hooks, None, None, *types, arguments)
 
 
-def _bound(launch: Callable[..., None], settings: tuple[Any, ...], arguments: Sequence[Any]) -> Start:
-    rest = (*settings, *arguments)
-    return lambda grid, stream: launch(*grid, stream, *rest)
+def _deferring(launch: Callable[..., None]) -> Callable[..., Start]:
+    """As `launch`, which may first encode TMA descriptors, but it returns its call of the C launcher for later."""
+    if not isinstance(launch, FunctionType):
+        return partial(partial, launch)
+    cells = dict(zip(launch.__code__.co_freevars, launch.__closure__ or (), strict=True))
+    cells["launcher"] = CellType(partial(partial, cells["launcher"].cell_contents))
+    return FunctionType(launch.__code__, launch.__globals__, closure=tuple(cells.values()))
 
 
 def _set_and_retype(outer: Any, path: tuple[int, ...], value: Any) -> None:
