@@ -34,6 +34,8 @@ def built_in(device: torch.device) -> Suite:
         suite = read(Path(__file__).with_name("suite.json"))
         for format in ("q8_0", "q4_0", "f8_e4m3"):
             suite[f"b64-4k-{format}"] = replace(suite["b64-4k"], formats=(format, format))  # type: ignore[arg-type]
+        for size, format in product((64, 256, 512, 576), ("", "q8_0")):
+            suite[f"b32-4k-d{size}-{format or 'bf16'}"] = _decode(size, format)
         suite["rope-8k"] = RopeCase((8192, 40, 128), Rope(128), torch.bfloat16)
         for format, rows in product(_WEIGHT_FORMATS, (1, 4, 16, 64, 512, 2048)):
             suite[f"linear-{format}-{rows}"] = LinearCase(format, rows, 28672, 4096)
@@ -55,6 +57,16 @@ def built_in(device: torch.device) -> Suite:
         "rope-512": RopeCase((512, 40, 128), Rope(128)),
         **{f"{rule}-b8": RecurrenceCase(rule, (8, 1, 8, 64)) for rule in RULES},
     }
+
+
+def _decode(size: int, format: str) -> AttentionCase:
+    heads: dict[str, Any] = {"heads": 32, "kv_heads": 8}
+    if size == 576:
+        heads = {"heads": 16, "kv_heads": 1, "value_size": 512, "latent": True}
+    lengths, formats = ((1, 4096),) * 32, (format, format)
+    return AttentionCase(
+        "paged", lengths, size=size, dtype=torch.bfloat16, formats=formats, spare_pages=0, poisoned=False, **heads
+    )
 
 
 _Run = Annotated[list[Annotated[int, Field(ge=1, le=MAX_TOKENS)]], Field(min_length=3, max_length=3)]
