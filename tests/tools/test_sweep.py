@@ -1,14 +1,19 @@
 """`sweep`, with a small script in llama-bench's place."""
 
+import itertools
 import json
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 import pytest
 from support import tilewave
+
+from tilewave.tools.sweep import running
+from tilewave.tools.sweep.plan import Job, Plan
 
 BENCH = """
 import json, os, sys, time
@@ -145,10 +150,48 @@ def test_a_hang_up_ends_the_job(tmp_path):
     arguments = plan(tmp_path, 'models = ["m"]\ndepths = [2]', old="hang")
     command = ["env", "--default-signal=HUP", sys.executable, "-m", "tilewave", *map(str, arguments)]
     with subprocess.Popen(command) as sweep:
-        while not (tmp_path / "pid").exists():
-            time.sleep(0.05)
+        wait_until((tmp_path / "pid").exists)
         sweep.send_signal(signal.SIGHUP)
     assert sweep.returncode == 128 + signal.SIGHUP  # and so not ended by the signal, with no chance to clean up
+
+
+def test_a_job_that_a_signal_ends_has_failed(tmp_path):
+    job = Job("old", 0, ["sh", "-c", "kill -KILL $$"], {}, "m", 0, 0)
+    result = running.run(job, Plan([job], 60, tmp_path))
+    assert (result["status"], result["reason"].startswith("it was ended by a signal: Killed")) == ("failed", True)
+
+
+def run_interrupted(moment, folder):
+    """Ctrl-C during the wait for a job, as the `moment`-th C function returns, which is when Python handles signals."""
+    job = Job("old", 0, ["sleep", "60"], {}, "m", 0, 0)
+    waits, moments, outcomes = [], itertools.count(), []
+
+    def interrupt(frame, event, _):
+        if event == "call" and frame.f_code.co_name == "wait":
+            waits.append(frame)
+        elif event == "return" and frame in waits[:1]:
+            sys.setprofile(None)
+        elif event == "c_return" and waits and next(moments) == moment:
+            raise KeyboardInterrupt
+
+    def run():
+        sys.setprofile(interrupt)
+        try:
+            outcomes.append(running.run(job, Plan([job], 0.02, folder))["status"])
+        except KeyboardInterrupt:
+            outcomes.append("interrupted")
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(30)
+    return outcomes[0] if outcomes else "hung"
+
+
+def test_an_interrupt_at_any_moment_of_the_wait_ends_the_sweep(tmp_path):
+    moment = 0
+    while (outcome := run_interrupted(moment, tmp_path)) == "interrupted":
+        moment += 1
+    assert (outcome, moment > 0) == ("timed out", True)
 
 
 def test_a_plans_paths_are_kept_or_refused(tmp_path):

@@ -65,7 +65,8 @@ def run(job: Job, plan: Plan) -> dict[str, Any]:
 def _execute(job: Job, plan: Plan, output: Path, errors: Path) -> tuple[str, str]:
     with output.open("wb") as out, errors.open("wb") as err:
         try:
-            process = subprocess.Popen(
+            # An interrupt can leave subprocess's timed wait holding a lock, on which its next wait hangs.
+            process = psutil.Popen(
                 command_of(job, plan),
                 stdin=subprocess.DEVNULL,
                 stdout=out,
@@ -79,15 +80,17 @@ def _execute(job: Job, plan: Plan, output: Path, errors: Path) -> tuple[str, str
             return "failed", f"{job.command[0]} cannot be started: {error.strerror}"
     try:
         code = process.wait(plan.timeout)
-    except subprocess.TimeoutExpired:
+    except psutil.TimeoutExpired:
         return "timed out", f"it was still running after {plan.timeout} s"
     finally:  # also on Ctrl-C: nothing may stay behind to slow the next job
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+    if not code:
+        return "ok", ""
     if code < 0:
         return "failed", f"it was ended by a signal: {signal.strsignal(-code)}"
-    return ("failed", f"its exit status was {code}") if code else ("ok", "")
+    return "failed", f"its exit status was {code}"
 
 
 def _die_with_parent() -> None:
