@@ -2,7 +2,6 @@
 
 import json
 import re
-import tracemalloc
 from itertools import chain, zip_longest
 from pathlib import Path
 
@@ -154,13 +153,24 @@ def test_names(symbol, name):
     assert identify(symbol) == name
 
 
+PEAK_MEMORY = """
+import sys, tracemalloc
+from pathlib import Path
+from tilewave.tools import files
+from tilewave.tools.audit.logs import Log
+
+Log(files.lines(Path(sys.argv[1])))  # imports what a first log needs
+tracemalloc.start()
+print(len(list(Log(files.lines(Path(sys.argv[2]))))), tracemalloc.get_traced_memory()[1])
+"""
+
+
 def test_memory_does_not_grow_with_the_log(tmp_path):
     def peak(copies):
+        """In a process of its own, since tracemalloc counts every thread."""
         (tmp_path / "log").write_text((log("gfx908").read_text() + "\n".join(lines("gfx908")[:8]) + "\n") * copies)
-        tracemalloc.start()
-        assert len(list(Log(files.lines(tmp_path / "log")))) == 6
-        size = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
+        kernels, size = map(int, python("-c", PEAK_MEMORY, log("gfx908"), tmp_path / "log").stdout.split())
+        assert kernels == 6
         return size
 
     # Each copy leaves a kernel unfinished, and both counts are past the most that are kept open.
