@@ -64,3 +64,12 @@ def test_random_batches(variant, data):
         **variant,
     )
     assert_passes(case, "hopper")
+
+
+@pytest.mark.parametrize("variant", VARIANTS[:11], ids=lambda variant: f"{variant['layout']}-{variant['size']}")
+@pytest.mark.parametrize("scale", [0.4, 3.0])
+def test_logits_that_outgrow_the_maximum_so_far(variant, scale):
+    """A step keeps its row's maximum if it can. These pass it by a little, or by more than any type can hold."""
+    assert_passes(
+        AttentionCase(lengths=((333, 2500),), heads=4, kv_heads=1, scale=scale, lse=True, **variant), "hopper"
+    )

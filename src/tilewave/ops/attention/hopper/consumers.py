@@ -14,29 +14,23 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from tilewave.kernels.addressing import Rows, elements
-from tilewave.kernels.numbers import NEG_INF
-from tilewave.ops.attention import softmax
+from tilewave.ops.attention.hopper import weighing
 from tilewave.ops.attention.hopper.pipeline import (
     CONSUMER_ROWS,
     Ring,
     Shape,
-    in_order,
+    accumulator,
+    in_any_row,
     prevent_hoisting,
     read,
     release,
     wait_until_empty,
     wait_until_full,
 )
-from tilewave.ops.attention.hopper.tree import hide_other_branches
 from tilewave.ops.attention.jobs import Batch, Job, Queries, query_start, unpack_rows
 from tilewave.ops.attention.results import Results, finish_rows, store_part
 from tilewave.ops.attention.softmax import Scoring
 from tilewave.runtime.compat.gluon import async_load, barrier, view
-
-_SLACK = gl.constexpr(6.0)  # a row keeps its maximum until a logit passes it by this, so most steps need no rescale
-_LANES = gl.constexpr(
-    gl.DistributedLinearLayout([[8, 0]], [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, 4])
-)
 
 
 class Memory(NamedTuple):
@@ -45,11 +39,6 @@ class Memory(NamedTuple):
     v: Ring
     mailbox: Ring
     weights: Ring  # from the first consumer to the second, where they share rows
-
-
-@gluon.constexpr_function
-def _accumulator(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
 @gluon.jit
@@ -86,7 +75,7 @@ def _await_queries() -> None:
 @gluon.jit
 def _start_products(memory: Memory, use: gl.tensor, shape: Shape, INDEX: gl.constexpr) -> gl.tensor:
     slot = wait_until_full(memory.k, use)
-    products = gl.zeros([CONSUMER_ROWS, shape.keys], gl.float32, _accumulator(shape.keys))
+    products = gl.zeros([CONSUMER_ROWS, shape.keys], gl.float32, accumulator(shape.keys))
     for part in gl.static_range(len(memory.q)):
         queries = memory.q[part].index(prevent_hoisting(INDEX, use))
         keys = memory.k.parts[part].index(slot)
@@ -110,11 +99,11 @@ def _finish_products(
 @gluon.jit
 def _zeros(shape: Shape) -> gl.tuple:
     """The summed values, for each part of V."""
-    main = gl.zeros([CONSUMER_ROWS, shape.width], gl.float32, _accumulator(shape.width))
+    main = gl.zeros([CONSUMER_ROWS, shape.width], gl.float32, accumulator(shape.width))
     if shape.value_tail == 0:
         return (main,)
     else:
-        return main, gl.zeros([CONSUMER_ROWS, shape.value_tail], gl.float32, _accumulator(shape.value_tail))
+        return main, gl.zeros([CONSUMER_ROWS, shape.value_tail], gl.float32, accumulator(shape.value_tail))
 
 
 @gluon.jit
@@ -142,76 +131,15 @@ def _finish_sum(pending: gl.tuple, weights: gl.tensor, memory: Memory, use: gl.t
 
 
 @gluon.jit
-def _lane_sums(weights: gl.tensor) -> gl.tensor:
-    """[rows, 4]: a row's sum in each of the four lanes that hold it. Adding those up can wait for the last step."""
-    lanes = gl.sum(gl.sum(weights.reshape(CONSUMER_ROWS, weights.shape[1] // 8, 4, 2), 1), 2)
-    return gl.convert_layout(lanes, _LANES, assert_trivial=True)
-
-
-@gluon.jit
-def _totals(state: gl.tuple) -> gl.tuple:
-    """The row maximum and the row sum."""
-    return state[0], gl.convert_layout(gl.sum(state[1], 1), state[0].type.layout, assert_trivial=True)
-
-
-@gluon.jit
-def _weigh(
-    products: gl.tensor, state: gl.tuple, step: gl.tensor, token: gl.tensor, job: Job, batch: Batch, scoring: Scoring
-) -> gl.tuple:
-    """One step's softmax: the weights, the factor for the sum so far, and the new (row maximum, lane sums)."""
-    scores, factor = softmax.to_logits(products, scoring, scoring.scale, False)
-    if (step < job.first_clear) | (step >= job.end_clear):
-        keys = step * products.shape[1] + gl.arange(0, products.shape[1], gl.SliceLayout(0, products.type.layout))
-        scores = softmax.hide_later(scores, batch, job.sequence, token, keys)
-        scores = hide_other_branches(scores, batch, job.sequence, token, step, keys)
-        if step < job.first_clear:
-            scores = softmax.hide_earlier(scores, batch, job.sequence, token, keys)
-    row_max, lane_sums = state
-    # A warp has a scheduler almost to itself, so one long chain of maxima would leave it waiting: take four short ones.
-    quarters = gl.max(scores.reshape(CONSUMER_ROWS, scores.shape[1] // 32, 32), 1)
-    step_max = gl.convert_layout(gl.max(quarters, 1), row_max.type.layout, assert_trivial=True)
-    step_max = gl.where(step_max * factor > row_max + _SLACK, step_max, NEG_INF)
-    weights, rescale, row_max = softmax.weigh(scores, factor, row_max, step_max)
-    by_lane = gl.convert_layout(rescale, gl.SliceLayout(1, lane_sums.type.layout), assert_trivial=True)
-    return weights, rescale, (row_max, lane_sums * by_lane[:, None] + _lane_sums(weights))
-
-
-@gluon.jit
 def _per_row(values: gl.tensor, summed: gl.tensor) -> gl.tensor:
     return gl.convert_layout(values, gl.SliceLayout(1, summed.type.layout), assert_trivial=True)
 
 
-@gluon.constexpr_function
-def _multiply_unless_ones(count: int) -> tuple[str, str]:
-    """Assembly and constraints for a thread's `count` sums. They lie in two rows, which take turns every two."""
-    upper, lower = f"${2 * count}", f"${2 * count + 2}"
-    products = "".join(f"mul.f32 ${n}, ${n}, {lower if n & 2 else upper};" for n in range(count))
-    code = f"""{{ .reg .pred moved;
-        setp.neu.f32 moved, {upper}, 1.0; setp.neu.or.f32 moved, {lower}, 1.0, moved;
-        vote.sync.any.pred moved, moved, 0xffffffff; @!moved bra.uni done; {products} done: }}"""
-    return code, ",".join(["=f"] * count + [str(n) for n in range(count)] + ["f"] * count)
-
-
 @gluon.jit
-def _rescaled_part(summed: gl.tensor, rescale: gl.tensor) -> gl.tensor:
-    """The sums times their rows' factors. A warp skips this if all are 1, which only assembly can say."""
-    factors = _per_row(rescale, summed)[:, None]
-    count: gl.constexpr = summed.shape[1] // 2
-    if count <= 32:  # too few to be worth a branch
-        return summed * factors
-    else:
-        code: gl.constexpr = _multiply_unless_ones(count)
-        return gl.inline_asm_elementwise(code[0], code[1], [summed, factors], gl.float32, True, count)
-
-
-@gluon.jit
-def _rescaled(summed: gl.tuple, rescale: gl.tensor) -> gl.tuple:
-    return [_rescaled_part(part, rescale) for part in summed]
-
-
-@gluon.jit
-def _as_operand(weights: gl.tensor, shape: Shape, dtype: gl.constexpr) -> gl.tensor:
-    return gl.convert_layout(weights.to(dtype), gl.DotOperandLayout(0, _accumulator(shape.width), 2))
+def _rescaled(summed: gl.tuple, rescale: gl.tensor, moved: gl.tensor) -> gl.tuple:
+    if moved:
+        summed = [part * _per_row(rescale, part)[:, None] for part in summed]
+    return summed
 
 
 @gluon.jit
@@ -253,7 +181,7 @@ def _store(
         for part in gl.static_range(len(summed)):
             _store_split(summed[part], state, first + part * shape.width, results, batch, job, shape, INDEX)
     else:
-        queries = _queries(batch, job, shape, INDEX, _accumulator(shape.width))
+        queries = _queries(batch, job, shape, INDEX, accumulator(shape.width))
         row_max, row_sum = _per_row(state[0], summed[0]), _per_row(state[1], summed[0])
         factor = finish_rows(results, job.sequence, job.kv_head, queries, row_max, row_sum)
         for part in gl.static_range(len(summed)):
@@ -279,49 +207,47 @@ def consume(
     q: Rows, results: Results, batch: Batch, scoring: Scoring, memory: Memory, shape: Shape, INDEX: gl.constexpr
 ) -> None:
     dtype: gl.constexpr = q.base.dtype.element_ty
-    by_row: gl.constexpr = gl.SliceLayout(1, _accumulator(shape.keys))
     jobs, use = 0, 0
     job = read(memory.mailbox, jobs)
     _fetch_queries(q, memory, batch, job, shape, INDEX)
     while tl.condition(job.splits > 0, disable_licm=True):  # what is hoisted out of these loops spills
-        token = _queries(batch, job, shape, INDEX, _accumulator(shape.keys)).token
-        state = (
-            gl.full([CONSUMER_ROWS], NEG_INF, gl.float32, by_row),
-            gl.zeros([CONSUMER_ROWS, 4], gl.float32, _LANES),
-        )
+        token = _queries(batch, job, shape, INDEX, accumulator(shape.keys)).token
         summed = _zeros(shape)
         _await_queries()
         scores = _finish_products(_start_products(memory, use, shape, INDEX), memory, use, shape, 0)
-        exact, rescale, state = _weigh(scores, state, in_order(job, job.first_step, shape), token, job, batch, scoring)
-        weights = _as_operand(exact, shape, dtype)
+        logits = weighing.to_logits(scores, job.first_step, token, job, batch, scoring)
+        pairs, rescale, state = weighing.weigh(logits, weighing.first_state(shape), dtype)
         if shape.share_rows:
-            _hand_over(weights, rescale, _totals(state), memory, use)
+            _hand_over(weighing.as_operand(pairs, shape, dtype), rescale, weighing.totals(state), memory, use)
 
         # Counted from 1, ptxas keeps each descriptor in a pair of registers, and adds to it in one instruction.
         for done in tl.range(1, job.end_step - job.first_step, disable_licm=True):
             if shape.overlap:
                 products = _start_products(memory, use + 1, shape, INDEX)
-            pending = _start_sum(weights, _rescaled(summed, rescale), memory, use, shape, INDEX)
-            if not shape.overlap:
+            weights = weighing.as_operand(pairs, shape, dtype)
+            pending = _start_sum(weights, summed, memory, use, shape, INDEX)
+            if shape.v_is_main:  # the slot is needed back before the next keys are waited for
                 summed = _finish_sum(pending, weights, memory, use)
                 products = _start_products(memory, use + 1, shape, INDEX)
-            scores = _finish_products(products, memory, use + 1, shape, len(summed) if shape.overlap else 0)
-            step = in_order(job, job.first_step + done, shape)
-            exact, rescale, state = _weigh(scores, state, step, token, job, batch, scoring)
-            if shape.overlap:
-                wait_until_full(memory.v, use)  # passes at once, but ptxas cannot move the next wait above a branch
+            elif not shape.overlap:
+                products = _start_products(memory, use + 1, shape, INDEX)
                 summed = _finish_sum(pending, weights, memory, use)
-            weights = _as_operand(exact, shape, dtype)
-            use += 1
+            scores = _finish_products(products, memory, use + 1, shape, len(summed) if shape.overlap else 0)
+            logits = weighing.to_logits(scores, job.first_step + done, token, job, batch, scoring)
+            pairs, rescale, state, moved = weighing.weigh_lazily(logits, state, dtype, INDEX)
             if shape.share_rows:
-                _hand_over(weights, rescale, _totals(state), memory, use)
+                _hand_over(weighing.as_operand(pairs, shape, dtype), rescale, weighing.totals(state), memory, use + 1)
+            if shape.overlap:
+                summed = _finish_sum(pending, weights, memory, use)
+            summed, use = _rescaled(summed, rescale, moved), use + 1
 
         # The next job's queries arrive during this one's last product and its stores.
-        pending = _start_sum(weights, _rescaled(summed, rescale), memory, use, shape, INDEX)
+        weights = weighing.as_operand(pairs, shape, dtype)
+        pending = _start_sum(weights, summed, memory, use, shape, INDEX)
         _fetch_queries(q, memory, batch, read(memory.mailbox, jobs + 1), shape, INDEX)
         summed = _finish_sum(pending, weights, memory, use)
         # Reading the job again spares the registers that would hold it through the loop.
-        _store(summed, _totals(state), results, batch, read(memory.mailbox, jobs), shape, INDEX)
+        _store(summed, weighing.totals(state), results, batch, read(memory.mailbox, jobs), shape, INDEX)
         release(memory.mailbox, jobs)
         jobs, use = jobs + 1, use + 1
         job = read(memory.mailbox, jobs)
@@ -331,7 +257,7 @@ def consume(
 @gluon.jit
 def sum_other_half(results: Results, batch: Batch, memory: Memory, shape: Shape) -> None:
     """The second consumer of a very wide head. It takes its weights from the first."""
-    by_row: gl.constexpr = gl.SliceLayout(1, _accumulator(shape.width))
+    by_row: gl.constexpr = gl.SliceLayout(1, accumulator(shape.width))
     jobs, use = 0, 0
     job = read(memory.mailbox, jobs)
     while tl.condition(job.splits > 0, disable_licm=True):
@@ -340,7 +266,8 @@ def sum_other_half(results: Results, batch: Batch, memory: Memory, shape: Shape)
         for _ in tl.range(job.end_step - job.first_step, disable_licm=True):
             wait_until_full(memory.weights, use)
             weights, per_row = memory.weights.parts[0].index(0), memory.weights.parts[1]
-            summed = _rescaled(summed, per_row.index(0).load(by_row))
+            rescale = per_row.index(0).load(by_row)
+            summed = _rescaled(summed, rescale, in_any_row(rescale != 1.0, 1))
             state = (per_row.index(1).load(by_row), per_row.index(2).load(by_row))
             summed = _finish_sum(_start_sum(weights, summed, memory, use, shape, 1), weights, memory, use)
             release(memory.weights, use)

@@ -63,7 +63,7 @@ def flash_hopper(
                 (copy_values, (v, values, mailbox, pages, shape)),
             ],
             [4, 1, 1],
-            [232, 40, 40],
+            [240, 32, 32],
         )
     else:
         gl.warp_specialize(

@@ -12,6 +12,7 @@ from tilewave.runtime.compat.gluon import swizzled
 CONSUMER_ROWS = gl.constexpr(64)  # of one wgmma
 COLUMNS = gl.constexpr(64)  # channels in one block of the swizzled layout
 _LETTERS = gl.constexpr(2)  # jobs in the mailbox
+_FIRST_POLL = 12  # of a program's 16 barriers. Triton counts up from 0, one for each role.
 
 
 class Shape(NamedTuple):
@@ -43,10 +44,9 @@ class Ring(NamedTuple):
     empty: gl.shared_memory_descriptor
 
 
-@gluon.jit
-def in_order(job: Job, turn: gl.tensor, shape: Shape) -> gl.tensor:
-    """The step to take in a turn. Forwards, a short job starts sooner; three consumers are 2% faster backwards."""
-    return job.first_step + job.end_step - 1 - turn if shape.consumers == 3 else turn
+@gluon.constexpr_function
+def accumulator(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
 @gluon.jit
@@ -97,6 +97,23 @@ def wait_until_full(ring: Ring, use: gl.tensor) -> gl.tensor:
 @gluon.jit
 def release(ring: Ring, use: gl.tensor) -> None:
     mbarrier.arrive(ring.empty.index(use % ring.empty.shape[0]))
+
+
+@gluon.constexpr_function
+def _poll(consumer: int) -> str:
+    """Assembly that opens a scope, and sets `found` in it. The vote tells ptxas that a warp's lanes agree."""
+    return f"""{{ .reg .pred found; setp.ne.u32 found, $2, 0; setp.ne.or.u32 found, $3, 0, found;
+        bar.red.or.pred found, {_FIRST_POLL + consumer}, 128, found; vote.sync.any.pred found, found, 0xffffffff;"""
+
+
+@gluon.jit
+def in_any_row(flags: gl.tensor, CONSUMER: gl.constexpr) -> gl.tensor:
+    """Whether any flag is set, where each thread has one for each of its two rows.
+
+    Gluon's own reduction to a scalar goes through shared memory, which costs a step over a tenth of its time.
+    """
+    gl.inline_asm_elementwise(_poll(CONSUMER), "=r,=r,r,r", [flags.to(gl.int32)], gl.int32, False, 2)
+    return gl.inline_asm_elementwise("selp.u32 $0, 1, 0, found; }", "=r", [], gl.int32, False, 1) != 0
 
 
 @gluon.jit

@@ -11,7 +11,6 @@ from tilewave.ops.attention.hopper.pipeline import (
     COLUMNS,
     Ring,
     Shape,
-    in_order,
     post,
     prevent_hoisting,
     read,
@@ -103,9 +102,9 @@ def _copy_steps(
     uses, scrubs = counts
     channels: gl.constexpr = ring.parts[0].shape[2] + (len(ring.parts) - 1) * ring.parts[len(ring.parts) - 1].shape[2]
     if pages is not None:
-        coming = _look_up(pages, job, in_order(job, job.first_step, shape), shape)
-    for turn in tl.range(job.first_step, job.end_step, disable_licm=True):
-        first_key = in_order(job, turn, shape) * shape.keys
+        coming = _look_up(pages, job, job.first_step, shape)
+    for step in tl.range(job.first_step, job.end_step, disable_licm=True):
+        first_key = step * shape.keys
         slot = wait_until_empty(ring, uses)
         stale = VALUES & ((first_key < job.sequence.first_key) | (first_key + shape.keys > job.sequence.end_key))
         landed = ring.full.index(gl.where(stale, shape.stages, slot))
@@ -119,7 +118,7 @@ def _copy_steps(
                 page = gl.max(gl.where(_lanes() == box, found, -1), 0)
                 token = (first_key + box * shape.box).to(gl.uint32) % pages.size if pages.size > shape.box else 0
                 _copy_box(source, ring, slot, box, (page, job.kv_head, gl.to_tensor(token).to(gl.int32)), landed, shape)
-            coming = _look_up(pages, job, in_order(job, turn + 1, shape), shape)
+            coming = _look_up(pages, job, step + 1, shape)
         if stale:
             mbarrier.wait(landed, scrubs & 1)
             for part in gl.static_range(len(ring.parts)):
@@ -134,9 +133,14 @@ def _copy_steps(
 
 @gluon.jit
 def _job_for(ticket: gl.tensor, items: gl.tensor, together: gl.tensor, batch: Batch, work: Work, shape: Shape) -> Job:
-    """Tickets run through all items for `together` KV heads, whose keys fit in L2, and then for the next ones."""
-    first_head = ticket // (items * together) * together
-    rest, heads = ticket - first_head * items, gl.minimum(together, batch.kv_heads - first_head)
+    """Tickets run through all items for `together` KV heads, whose keys fit in L2, and then for the next ones.
+
+    The heads that are left over come first: at the end, their few short jobs could not even out the long ones.
+    """
+    end_head = batch.kv_heads - (items * batch.kv_heads - 1 - ticket) // (items * together) * together
+    heads = gl.minimum(together, end_head)
+    first_head = end_head - heads
+    rest = ticket - first_head * items
     job = find_job(batch, work, rest // heads, first_head + rest % heads, shape.rows, shape.keys)
     if job.first_step == job.end_step:  # the pipeline needs a step, so a job with none gets one in which all is hidden
         zero, own = job.splits * 0, job.sequence
