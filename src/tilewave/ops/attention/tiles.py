@@ -112,6 +112,10 @@ _NVIDIA_DECODE: Table = {
     576: (Tile(16, 32, 8, 2),),
     _FLOAT32: (Tile(16, 32, 4, chunk=32, values=128, resident=2),),
 }
+_HOPPER_DECODE: Table = {
+    64: (Tile(16, 128, 4, 2, resident=4), *_NVIDIA_DECODE[64]),
+    256: (Tile(16, 64, 4, 2, resident=2), *_NVIDIA_DECODE[256]),
+}
 # For `deals`, by exact head size. A program of one warp has no barrier, and its weights stay in registers.
 _DEALT_DECODE = {
     64: Tile(16, 32, 1, 2, resident=8),
@@ -128,7 +132,7 @@ _CDNA_DECODE: Table = {
     _FLOAT32: _NVIDIA_DECODE[_FLOAT32],
 }
 _DECODE: dict[Family, Table] = {
-    "hopper": _NVIDIA_DECODE | {64: (Tile(16, 128, 4, 2, resident=4), *_NVIDIA_DECODE[64])},
+    "hopper": _NVIDIA_DECODE | _HOPPER_DECODE,
     "blackwell": _NVIDIA_DECODE,
     "ampere": _NVIDIA_DECODE,
     "geforce": _NVIDIA_DECODE | {576: (*_NVIDIA_DECODE[576], Tile(16, 32, 8, 2, chunk=64))},
@@ -151,8 +155,6 @@ _DECODE: dict[Family, Table] = {
 }
 _DECODE["rdna3.5"] = _DECODE["rdna3"]
 _DECODE["cdna4"] = _CDNA_DECODE | {128: (Tile(16, 64, 4, 2, resident=2), *_CDNA_DECODE[128])}
-
-_HOPPER_NARROW_DECODE = Tile(16, 64, 4, 2, resident=2)  # for head sizes over 128, up to 160
 
 # The rest are for head sizes over 64, up to 128.
 _HOPPER_TREE_PREFILL = Tile(64, 32, 4, 2)
@@ -186,8 +188,6 @@ def choose(problem: Attention, target: Target) -> Tiles:
     biased = _is_biased(problem)
     busy = biased or problem.quantized
     decode, prefill = (table[target.family][row][-1 if busy else 0] for table in (_DECODE, _PREFILL))
-    if row == 256 and size <= 160 and target.family == "hopper" and not busy:
-        decode = _HOPPER_NARROW_DECODE
     if deals(problem, target):
         decode = _DEALT_DECODE[problem.head_size]
     if row == 128 and target.family == "hopper" and problem.tree_mask and problem.quantized:
