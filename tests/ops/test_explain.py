@@ -31,6 +31,14 @@ def test_one_long_sequence_is_split():
     assert decode.grid[0] >= TARGETS["gfx1151"].processors
 
 
+def test_a_mixed_batch_can_split_its_prefill_in_little_scratch():
+    q, k, table = meta(8192, 32, 128), meta(9000, 16, 8, 128), meta(9, 8192, dtype=torch.int32)
+    lengths, offsets = meta(9, dtype=torch.int32), meta(10, dtype=torch.int32)
+    report = tw.explain(tw.paged_attention, q, k, k, table, lengths, offsets, target="sm_90", backend="triton")
+    assert report.launches[-1].name == "combine_decode_and_prefill"
+    assert sum(spec.numel * spec.dtype.itemsize for spec in report.plan.scratch) < q.nbytes / 2
+
+
 def test_hopper_is_chosen_or_says_why_not():
     code = """
 import torch, tilewave as tw

@@ -93,6 +93,19 @@ def test_lengths_and_ratio_compile_nothing(layout, backend, monkeypatch):
         assert_passes(replace(MIXED, layout=layout, lengths=lengths, heads=heads), backend)
 
 
+@pytest.mark.parametrize(
+    "lengths",
+    [
+        ((1500, 1500), (12, 60000), (5, 20000), (1, 900)),  # few tokens on many keys, beside a long prompt
+        ((1, 16384),) * 6 + ((1, 1),) * 200,  # splits that use up their scratch, before many items that have none
+        ((8, 300),) * 140 + ((8, 30000),),  # speculative tokens, with more rows than a tile of decode
+    ],
+    ids=["long", "full", "speculative"],
+)
+def test_batches_that_are_split(lengths, backend):
+    assert_passes(AttentionCase("paged", lengths, 32, 8, 128, dtype=torch.bfloat16, lse=True), backend)
+
+
 def test_memory_does_not_grow_with_queries_times_keys(backend):
     q = randn(1, 32768, 2, 64)
     before = torch.cuda.memory_allocated()

@@ -53,13 +53,21 @@ class Kernel:
     persistent: bool = False  # its programs each take many jobs
 
 
-def plan(problem: Attention, target: Target, decode: Kernel, prefill: Kernel, idle: Kernel | None = None) -> Plan:
+def plan(
+    problem: Attention,
+    target: Target,
+    decode: Kernel,
+    prefill: Kernel,
+    idle: Kernel | None = None,
+    decode_rows: int = DECODE_ROWS,
+) -> Plan:
     """`idle` is a kernel that other lengths would take in place of `decode`: it is compiled now, and not run."""
     batch, scoring = _batch(problem), _scoring(problem)
     works, rules, attends, scratch, splits = [], [], [], [], {}
-    for name, kernel, rows in zip(("decode", "prefill"), (decode, prefill), _row_ranges(problem), strict=True):
-        work, rule = _cut(problem, target, name, kernel, rows)
-        results = _results(problem, name, work, kernel)
+    ranges = _row_ranges(problem, decode_rows)
+    for name, kernel, rows in zip(("decode", "prefill"), (decode, prefill), ranges, strict=True):
+        work, rule = _cut(problem, target, name, kernel, rows, mixed=all(ranges))
+        results = _results(problem, name, _split_items(problem, work, rule), kernel)
         works.append(work)
         rules.append(rule)
         attends.append(kernel.launch(Share(batch, work, scoring, results)))
@@ -80,28 +88,29 @@ def plan(problem: Attention, target: Target, decode: Kernel, prefill: Kernel, id
     return Plan(launches, scratch + tables)
 
 
-def _row_ranges(problem: Attention) -> tuple[range, range]:
+def _row_ranges(problem: Attention, decode_rows: int) -> tuple[range, range]:
     """The sizes of sequence, in rows, that go to the decode kernel and to the prefill kernel."""
     nothing, everything = range(0), range(1, MAX_ROWS + 1)
     tokens = problem.q.shape[1]
     if problem.batch == 0 or tokens == 0:
         return nothing, nothing
-    both = everything[:DECODE_ROWS], everything[DECODE_ROWS:]
+    both = everything[:decode_rows], everything[decode_rows:]
     # A guess at the longest sequence is enough, since each kernel gives right results for any length.
     longest = tokens
     if problem.varlen_queries and problem.batch_invariant:
         return both
     if problem.varlen_queries and problem.batch > 1:
         longest = problem.max_q_len or (1 if tokens <= problem.batch else tokens)
-        if problem.group <= DECODE_ROWS < longest * problem.group and longest * problem.batch != tokens:
+        if problem.group <= decode_rows < longest * problem.group and longest * problem.batch != tokens:
             return both
-    return (everything, nothing) if max(longest, 1) * problem.group <= DECODE_ROWS else (nothing, everything)
+    return (everything, nothing) if max(longest, 1) * problem.group <= decode_rows else (nothing, everything)
 
 
-def _cut(problem: Attention, target: Target, name: str, kernel: Kernel, rows: range) -> tuple[Work, Rule]:
+def _cut(problem: Attention, target: Target, name: str, kernel: Kernel, rows: range, mixed: bool) -> tuple[Work, Rule]:
     """Choose how to split the keys, and whether that must wait for the lengths on the device."""
     tiles = ceil_div(problem.q.shape[1] * problem.group, kernel.rows)  # of the longest sequence there could be
     ragged_queries = problem.varlen_queries and problem.batch > 1
+    ragged_keys = problem.batch > 1 and (problem.seq_lens or problem.cu_seqlens_k) is not None
     least_tiles = tiles if ragged_queries else tiles * problem.batch
     most_tiles = least_tiles
     if ragged_queries:
@@ -118,14 +127,14 @@ def _cut(problem: Attention, target: Target, name: str, kernel: Kernel, rows: ra
         min_steps, even_items, ragged_items = ceil_div(INVARIANT_SPLIT_KEYS, kernel.keys), 0, 0
         max_splits = max(1, min(steps // min_steps, INVARIANT_SPLITS)) if name == "decode" else 1
     elif (problem.shares_schedule and problem.max_keys <= 2 * MIN_SPLIT_KEYS) or (
-        name == "prefill" and least_tiles >= 2 * even_items
+        name == "prefill" and least_tiles >= 2 * even_items and not ragged_keys
     ):  # merging would cost a launch
         max_splits = 1
 
-    ragged_keys = problem.batch > 1 and max_splits > 1 and (problem.seq_lens or problem.cu_seqlens_k) is not None
     # A fixed order balances two rounds of jobs. More are drawn from a counter, which `schedule` must zero.
     many_rounds = kernel.persistent and least_tiles > 2 * even_items
-    planned = bool(rows) and (ragged_queries or ragged_keys or many_rounds or problem.batch_invariant)
+    ragged = ragged_queries or (ragged_keys and max_splits > 1)
+    planned = bool(rows) and (ragged or many_rounds or problem.batch_invariant)
     if not planned and not problem.num_splits:
         max_splits = max(1, min(even_items // max(least_tiles, 1), max_splits))
     capacity = most_tiles * max_splits if rows else 0
@@ -139,9 +148,19 @@ def _cut(problem: Attention, target: Target, name: str, kernel: Kernel, rows: ra
     step_cost = float(kernel.keys * (reading if name == "decode" else kernel.rows))
     sizes = map(tl.constexpr, (kernel.rows, kernel.keys, min_steps))
     rule = Rule(rows.start, rows.stop - 1, min_splits, even_items, ragged_items, step_cost, JOB_STEPS, *sizes)
-    beside = name == "decode" and all(_row_ranges(problem))
-    settled = problem.shares_schedule and not all(_row_ranges(problem)) and (problem.scheduled or not planned)
+    beside = name == "decode" and mixed
+    settled = problem.shares_schedule and not mixed and (problem.scheduled or not planned)
     return Work(int(planned), table, capacity, tiles, max_splits, int(beside), int(settled)), rule
+
+
+def _split_items(problem: Attention, work: Work, rule: Rule) -> int:
+    """How many items, counted from the first, may be splits and so need scratch."""
+    if work.max_splits == 1:
+        return 0
+    if not work.planned or not rule.ragged_items or problem.num_splits:
+        return work.capacity
+    # No split is shorter than an even share of all steps, but for rounding, and items come longest first.
+    return min(work.capacity, rule.ragged_items + ceil_div(rule.ragged_items, 100))
 
 
 def _batch(problem: Attention) -> Batch:
@@ -177,8 +196,8 @@ def _mask_rows(mask: TensorSpec | None) -> Any:
     return mask and addressing.rows(mask, vector=1)
 
 
-def _results(problem: Attention, name: str, work: Work, kernel: Kernel) -> Results:
-    part_rows = work.capacity * problem.kv_heads * kernel.rows if work.max_splits > 1 else 0
+def _results(problem: Attention, name: str, split_items: int, kernel: Kernel) -> Results:
+    part_rows = split_items * problem.kv_heads * kernel.rows
     return Results(
         out=addressing.rows(problem.out),
         lse=addressing.entries(problem.lse),

@@ -15,6 +15,7 @@ from tilewave.runtime.tensor_spec import QTensorSpec
 from tilewave.target import Target
 
 _SHORT_STEPS = 4  # with no more steps than this for each program, a pipeline never fills
+_HIDDEN_ROWS = 128  # with the 192 of head size 64, two tiles of decode are faster
 
 
 def plan(problem: Attention, target: Target) -> Plan:
@@ -25,13 +26,15 @@ def plan_with(prefill: planning.Kernel, problem: Attention, target: Target) -> P
     """A plan whose decode kernel is the portable one."""
     chosen = tiles.choose(problem, target)
     decode = kernel("decode", problem, target, chosen.decode)
+    # A second tile of decode reads all keys again. Hopper's prefill reads them once, and its rows hide behind that.
+    limit = decode.rows if prefill.persistent and prefill.rows <= _HIDDEN_ROWS else planning.DECODE_ROWS
     if chosen.short_decode is None or problem.batch_invariant:
-        return planning.plan(problem, target, decode, prefill)
+        return planning.plan(problem, target, decode, prefill, decode_rows=limit)
     short = kernel("short_decode", problem, target, chosen.short_decode)
     keys = problem.batch * problem.kv_heads * problem.max_keys
     if keys <= _SHORT_STEPS * short.keys * short.resident * target.processors:
         return planning.plan(problem, target, short, prefill, idle=decode)
-    return planning.plan(problem, target, decode, prefill, idle=short)
+    return planning.plan(problem, target, decode, prefill, idle=short, decode_rows=limit)
 
 
 def kernel(name: str, problem: Attention, target: Target, tile: tiles.Tile) -> planning.Kernel:
