@@ -102,8 +102,9 @@ def test_lengths_and_ratio_compile_nothing(layout, backend, monkeypatch):
     ],
     ids=["long", "full", "speculative"],
 )
-def test_batches_that_are_split(lengths, backend):
-    assert_passes(AttentionCase("paged", lengths, 32, 8, 128, dtype=torch.bfloat16, lse=True), backend)
+@pytest.mark.parametrize("kernels", ["triton", None])
+def test_batches_that_are_split(lengths, kernels):
+    assert_passes(AttentionCase("paged", lengths, 32, 8, 128, dtype=torch.bfloat16, lse=True), kernels)
 
 
 def test_memory_does_not_grow_with_queries_times_keys(backend):
