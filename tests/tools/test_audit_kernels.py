@@ -57,6 +57,20 @@ def test_hot_loops_on_nvidia_are_labelled_as_estimates():
     )
 
 
+def test_a_binary_is_found_in_the_cache_whatever_was_compiled_before():
+    code = """
+import sys
+from tilewave import target
+from tilewave.tools.audit import coverage, kernels
+
+cases = list({case.op: (name, case) for name, case in coverage.cases()}.values())
+print(sorted(build.identity for build in kernels.builds(cases[:: int(sys.argv[1])], [target.named("sm_90")])))
+"""
+    forwards, backwards = (python("-c", code, step) for step in (1, -1))
+    assert "sm_90" in forwards.stdout, forwards.stderr
+    assert forwards.stdout == backwards.stdout
+
+
 def test_triton_finds_no_leak_at_exit():
     result = tilewave("audit", "--target", "sm_86", "--only", PREFILL)
     assert (result.returncode, "leaked" in result.stderr) == (0, False)

@@ -29,7 +29,7 @@ with triton_names():
     from triton.compiler import ASTSource, CompiledKernel, code_generator, make_backend
     from triton.experimental.gluon._runtime import GluonASTSource
     from triton.runtime.cache import get_cache_manager, triton_key
-    from triton.runtime.jit import JITFunction, create_function_from_signature
+    from triton.runtime.jit import DependenciesFinder, JITFunction, create_function_from_signature
 
     INTERPRETING: bool = triton.knobs.runtime.interpret
     _pack_arguments = JITFunction._pack_args
@@ -47,6 +47,23 @@ def _stand_in(argument: Any) -> Any:
     if type(argument) in (int, Size):
         return 3 if -(2**31) <= argument < 2**31 else 2**32 + 3
     return argument
+
+
+def _hashed(kernel: Any) -> Any:
+    """The kernel, with its `cache_key` worked out.
+
+    Triton 3.6 leaves out the constants of a callee that it has not hashed yet. A key would then depend on which kernels
+    came before it, and another program would not find the binary in the cache.
+    """
+    if kernel.hash is None and VERSION.startswith("3.6."):
+        with _mending:
+            add = DependenciesFinder._update_hash
+            DependenciesFinder._update_hash = lambda finder, callee: callee.cache_key and add(finder, callee)
+            try:
+                hash(kernel)
+            finally:
+                DependenciesFinder._update_hash = add
+    return kernel
 
 
 @cache
@@ -67,12 +84,12 @@ def _bind(launch: Launch, target: Target) -> tuple[Any, Any, Any]:
 
 def identity(launch: Launch, target: Target) -> str:
     """Equal for two launches exactly when they share a binary."""
-    return f"{launch.kernel.cache_key} {target.name} {_bind(launch, target)[1:]}"
+    return f"{_hashed(launch.kernel).cache_key} {target.name} {_bind(launch, target)[1:]}"
 
 
 def build(launch: Launch, target: Target) -> Any:
     """Compile a launch, or fetch it from Triton's cache on disk. Needs no GPU."""
-    kernel = launch.kernel
+    kernel = _hashed(launch.kernel)
     gpu, backend, _ = _binder(kernel, target)
     options, *signature = _pack_arguments(kernel, backend, dict(launch.options), *_bind(launch, target))
     source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, *signature)
