@@ -8,9 +8,10 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tilewave.engine.core import Engine
+from tilewave.engine.limits import Limits
 from tilewave.engine.native_runner import NativeRunner
 from tilewave.engine.request import Request
-from tilewave.engine.runner import Limits
+from tilewave.engine.sampling_options import SamplingOptions
 
 CHARACTERS = [chr(code) for code in range(32, 127)]
 TEMPLATE = """
@@ -97,15 +98,17 @@ def reciter(path, script, *, pre=None, template=None, extra=(), controls=(), gai
     return path
 
 
-def engine_of(model, *, pads=False, runs_ahead=False, plain_attention=False, prefix_cache=True, **limits):
+def engine_of(model, *, pads=False, runs_ahead=False, plain_attention=False, prefix_cache=True, drafter=None, **limits):
     """Another engine on a model's weights. On a GPU it always pads and runs ahead."""
-    limits = Limits(model.context, **limits)
-    runner = NativeRunner(
-        model._runner.decoder, replace(model._runner._format, plain_attention=plain_attention), limits
-    )
+    format = replace(model._runner.format, plain_attention=plain_attention)
+    runner = NativeRunner(model._runner.decoder, format, Limits(model.context, **limits))
     runner.pads |= pads
     runner.runs_ahead |= runs_ahead
-    return Engine(runner, prefix_cache=prefix_cache)
+    return Engine(runner, prefix_cache=prefix_cache, drafter=drafter)
+
+
+def greedy(tokens, count, **fields):
+    return Request(list(tokens), SamplingOptions(max_new_tokens=count), **fields)
 
 
 def alone(engine, request):
@@ -127,7 +130,7 @@ def fed(engine, sequences, prompts):
                 raise event.error
             logits[event.request].append(event.logits)
         for request, tokens in zip(requests, sequences, strict=True):
-            if not request.uncomputed:
+            if not request.unscheduled:
                 request.tokens += tokens[len(request.tokens) :][:1]
     for request in requests:
         engine.abort(request)

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any, TypedDict, Unpack, overload
+from typing import Any, Self, overload
 
 import torch
 from torch import Tensor
@@ -14,32 +14,16 @@ from torch import Tensor
 from tilewave.checkpoints.chat import Message, is_chat
 from tilewave.checkpoints.tokenizer import Tokenizer
 from tilewave.engine.core import Engine
-from tilewave.engine.grammar import Grammar
-from tilewave.engine.request import Event, FinishReason, Request, Sampling
+from tilewave.engine.driver import Driver
+from tilewave.engine.request import Event, FinishReason, Request
 from tilewave.engine.requester import Requester, listed
-from tilewave.engine.shared import SharedEngine
+from tilewave.engine.runner import Runner
+from tilewave.engine.sampling_options import SamplingOptions
 from tilewave.errors import InvalidTypeError, InvalidValueError
+from tilewave.runtime.keywords import keywords_of
 from tilewave.runtime.memory import allocating
 
 Prompt = str | Sequence[Message] | Sequence[int]
-
-
-class Options(TypedDict, total=False):
-    """The keywords of `generate`, for its overloads."""
-
-    max_new_tokens: int
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    seed: int | None
-    stop: str | Sequence[str] | None
-    repetition_penalty: float
-    presence_penalty: float
-    frequency_penalty: float
-    tools: Sequence[Any] | None
-    template_args: Mapping[str, Any] | None
-    json_schema: Mapping[str, Any] | None
 
 
 @dataclass
@@ -52,7 +36,7 @@ class Statistics:
     prompt_seconds: float = 0.0
     generated_tokens: int = 0  # those fed back: the first token of a reply comes with the prompt
     generation_seconds: float = 0.0
-    warm_up_seconds: float = 0.0  # growing the cache, compiling kernels and capturing graphs
+    warm_up_seconds: float = 0.0  # growing the KV cache, compiling kernels and capturing CUDA graphs
     context_full: bool = False
     finish_reasons: list[FinishReason | None] = field(default_factory=list)  # one for each prompt
 
@@ -69,13 +53,12 @@ class Model:
         self.context = engine.runner.limits.context
         self.device = engine.runner.device
         self.dtype = engine.runner.dtype
-        self._runner = engine.runner
-        self._engine = SharedEngine(engine)
+        self._driver = Driver(engine)
         self._tokenizer = tokenizer
         self._requester = Requester(tokenizer, self._runner.vocabulary, self.context)
         self._attention_backend = ""
         self._latest = Statistics()
-        self._own = threading.local()
+        self._thread_local = threading.local()
 
     @property
     def has_chat_template(self) -> bool:
@@ -84,7 +67,7 @@ class Model:
     @property
     def statistics(self) -> Statistics:
         """Of this thread's last call; or of any thread's, if this one has made none."""
-        return getattr(self._own, "statistics", self._latest)
+        return getattr(self._thread_local, "statistics", self._latest)
 
     def tokenize(
         self,
@@ -118,86 +101,75 @@ class Model:
         with allocating(f"scoring {len(tokens)} tokens", 4 * shape[0] * shape[1], self.device, "use fewer tokens"):
             out = torch.empty(shape, dtype=torch.float32, device=self.device)
         if tokens:
-            with self._engine.running([Request(tokens, keep_logits=True)]) as events:
+            with self._driver.running([Request(tokens, keep_logits=True)]) as events:
                 for event in events:
                     if _copy_logits(event, out) == len(tokens):
                         break
         return out
 
     @overload
-    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> str: ...  # type: ignore[overload-overlap]
+    def generate(self, prompt: Prompt, **options: Any) -> str: ...
     @overload
-    def generate(self, prompt: Sequence[Prompt], **options: Unpack[Options]) -> list[str]: ...
+    def generate(self, prompt: Sequence[Prompt], **options: Any) -> list[str]: ...
+    @keywords_of(SamplingOptions)
     def generate(
         self,
         prompt: Prompt | Sequence[Prompt],
         *,
-        max_new_tokens: int = 256,
-        temperature: float = 0.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        min_p: float = 0.0,
-        seed: int | None = None,
-        stop: str | Sequence[str] | None = (),
-        repetition_penalty: float = 1.0,
-        presence_penalty: float = 0.0,
-        frequency_penalty: float = 0.0,
         tools: Sequence[Any] | None = None,
         template_args: Mapping[str, Any] | None = None,
-        json_schema: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> str | list[str]:
         """The text that follows a string or token ids, or the reply to chat messages. A list of prompts gives a list.
 
         A reply ends at a stop token, before a `stop` string, after `max_new_tokens`, or when the context is full.
         """
-        given = listed(prompt)
+        given, sampling = listed(prompt), SamplingOptions(**options)
         batched = isinstance(given, list | tuple) and not is_chat(given) and not _are_token_ids(given)
-        rules = Sampling(
-            temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty, seed
-        )
         prompts = [
             self.tokenize(one, tools=tools, template_args=template_args) for one in (given if batched else [given])
         ]
-        requests = self._requester.requests(prompts, rules, max_new_tokens, stop, grammar=self._grammar(json_schema))
+        requests = self._requester.requests(prompts, sampling)
         pieces: dict[Request, list[str]] = {request: [] for request in requests}
-        with closing(self._events(requests, max_new_tokens)) as events:
+        with closing(self._events(requests, sampling.max_new_tokens)) as events:
             for event in events:
                 pieces[event.request].append(event.text)
-        texts = ["".join(own) for own in pieces.values()]
+        texts = list(map("".join, pieces.values()))
         return texts if batched else texts[0]
 
+    @keywords_of(SamplingOptions)
     def stream(
         self,
         prompt: Prompt,
         *,
-        max_new_tokens: int = 256,
-        temperature: float = 0.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        min_p: float = 0.0,
-        seed: int | None = None,
-        stop: str | Sequence[str] | None = (),
-        repetition_penalty: float = 1.0,
-        presence_penalty: float = 0.0,
-        frequency_penalty: float = 0.0,
         tools: Sequence[Any] | None = None,
         template_args: Mapping[str, Any] | None = None,
-        json_schema: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> Iterator[str]:
         """As `generate` for one prompt, but yields the text as it comes. Closing the iterator aborts the reply."""
-        rules = Sampling(
-            temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty, seed
-        )
+        sampling = SamplingOptions(**options)
         tokens = self.tokenize(prompt, tools=tools, template_args=template_args)
-        requests = self._requester.requests([tokens], rules, max_new_tokens, stop, grammar=self._grammar(json_schema))
-        return _texts(self._events(requests, max_new_tokens))
+        return _texts(self._events(self._requester.requests([tokens], sampling), sampling.max_new_tokens))
 
-    def _grammar(self, schema: Mapping[str, Any] | None) -> Grammar | None:
-        return None if schema is None else self._requester.grammars.compile(schema)
+    def close(self) -> None:
+        """Give the model's memory back. Replies that are under way fail, and so do later calls."""
+        self._driver.close()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _runner(self) -> Runner:
+        return self._driver.engine.runner
 
     def _events(self, requests: list[Request], budget: int) -> Generator[Event, None, None]:
         """Run the requests, and keep the statistics."""
-        statistics = self._own.statistics = self._latest = Statistics(finish_reasons=[None] * len(requests))
+        statistics = self._thread_local.statistics = self._latest = Statistics(finish_reasons=[None] * len(requests))
         if not requests or not budget:
             statistics.finish_reasons = ["length"] * len(requests)
             return
@@ -206,7 +178,7 @@ class Model:
         prompting = set(requests)
         last_time, last_warm_up = time.perf_counter(), self._runner.warm_up_seconds
         try:
-            with self._engine.running(requests) as events:
+            with self._driver.running(requests) as events:
                 for event in events:
                     request = event.request
                     warm_up = min(self._runner.warm_up_seconds - last_warm_up, max(event.time - last_time, 0))
@@ -224,15 +196,15 @@ class Model:
                     else:
                         statistics.generated_tokens += 1
                     statistics.finish_reasons[numbers[request]] = event.finish_reason
-                    statistics.context_full |= event.finish_reason == "length" and request.max_new_tokens < budget
+                    statistics.context_full |= event.finish_reason == "length" and request.generated < budget
                     yield event
         finally:
             statistics.finish_reasons = [reason or "abort" for reason in statistics.finish_reasons]
 
 
-def parts_of(model: Model) -> tuple[Engine, Requester]:
-    """For a client that steps the engine itself, and so must not call `generate`."""
-    return model._engine.engine, model._requester
+def parts_of(model: Model) -> tuple[Driver, Requester]:
+    """For a client that makes its own requests."""
+    return model._driver, model._requester
 
 
 def _texts(events: Generator[Event, None, None]) -> Iterator[str]:

@@ -3,10 +3,11 @@
 import random
 
 import pytest
-from tiny import alone, engine_of, typist
+from tiny import alone, engine_of, greedy, typist
 
 import tilewave as tw
-from tilewave.engine.request import Request, Sampling
+from tilewave.engine.kv_cache import checkpoints
+from tilewave.engine.sampling_options import SamplingOptions
 
 SYSTEM = {"role": "system", "content": "You answer in riddles, and never use the same word twice. " * 2}
 
@@ -47,7 +48,7 @@ def cached_tokens(model, turns):
     engine, fresh = (engine_of(model, step_tokens=32, prefix_cache=shares) for shares in (True, False))
     tokens, counts = [], []
     for turn in turns:
-        request, want = (alone(own, Request(turn(tokens), Sampling(), 100)) for own in (engine, fresh))
+        request, want = (alone(one, greedy(turn(tokens), 100)) for one in (engine, fresh))
         assert request.tokens == want.tokens
         tokens = request.tokens
         counts.append(request.cached_tokens)
@@ -63,7 +64,7 @@ def test_every_kind_of_cache_resumes_after_a_reply_and_before_one(each_layout):
 
 
 def test_every_kind_of_cache_comes_to_share_a_system_prompt(each_layout):
-    turns = [lambda _, own=own: [*STEM[:70], *[own] * 12] for own in range(3)]
+    turns = [lambda _, token=token: [*STEM[:70], *[token] * 12] for token in range(3)]
     assert cached_tokens(each_layout, turns)[-1] == 64
 
 
@@ -91,3 +92,47 @@ def test_keys_that_turned_by_other_frequencies_are_not_shared(tmp_path):
         model.generate(text[:length], max_new_tokens=1)
         cached.append(model.statistics.cached_tokens)
     assert cached == [0, 40, 0, 0, 176]
+
+
+def test_an_edit_in_the_middle_resumes_from_a_checkpoint(each_layout, monkeypatch):
+    monkeypatch.setattr(checkpoints, "INTERVAL", 96)
+    engine, chat = engine_of(each_layout, step_tokens=32), random.Random(1).choices(range(95), k=480)
+    alone(engine, greedy(chat, 2))
+    edited = alone(engine, greedy([*chat[:300], 1, 2, 3], 8))
+    assert edited.cached_tokens == 288
+    assert edited.tokens == alone(engine_of(each_layout, prefix_cache=False), greedy(edited.tokens[:303], 8)).tokens
+
+
+def test_a_checkpoint_outlasts_a_round_of_tool_calls(each_layout):
+    source, engine = random.Random(2), engine_of(each_layout, step_tokens=32)
+    tokens = STEM
+    for _ in range(8):
+        tokens = alone(engine, greedy(tokens, 6)).tokens + source.choices(range(95), k=40)
+    assert alone(engine, greedy([*STEM[:-2], 1, 2, 3], 1)).cached_tokens >= 112
+
+
+@pytest.mark.parametrize(
+    ("length", "message_ends", "want"),
+    [
+        (100, [50], [0, 80]),
+        (10000, [], [0, 4096, 8192, 9984]),
+        (1000, [20, 300, 500, 700, 990], [0, 288, 688, 992]),
+        (12000, [600, 1000, 3000, 3500, 11000], [0, 592, 2992, 7088, 10992, 11984]),
+    ],
+)
+def test_where_checkpoints_are(length, message_ends, want):
+    assert checkpoints.positions(greedy([0] * length, 4, message_ends=message_ends), 0) == want
+
+
+def test_a_chat_names_the_ends_of_its_messages(model):
+    tokens = model.tokenize([SYSTEM, user("Why?")])
+    (request,) = model._requester.requests([tokens], SamplingOptions())
+    assert [model.detokenize([tokens[end]]) for end in request.message_ends] == ["<|turn|>", "<|end|>"] * 2 + [
+        "<|turn|>"
+    ]
+
+
+def test_another_salt_shares_nothing(each_layout):
+    engine = engine_of(each_layout)
+    cached = [alone(engine, greedy(STEM, 1, cache_salt=salt)).cached_tokens for salt in (b"a", b"b", b"a")]
+    assert cached == [0, 0, 112]

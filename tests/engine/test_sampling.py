@@ -9,7 +9,7 @@ from support import DEVICE
 from tiny import typist
 
 import tilewave as tw
-from tilewave.engine.reply import Reply
+from tilewave.engine.detokenizer import Detokenizer
 from tilewave.ops.sample import sample
 from tilewave.ops.sample.problem import LANES, NOT_FINITE, Row
 
@@ -87,7 +87,7 @@ def test_stop_strings_wherever_the_tokens_are_cut():
     for _ in range(500):
         pieces = ["".join(source.choices("ab", k=source.randint(1, 3))) for _ in range(6)]
         stops = ["".join(source.choices("ab", k=source.randint(3, 6))) for _ in range(2)]
-        reply, got, whole = Reply(lambda tokens, pieces=pieces: "".join(pieces[t] for t in tokens), stops), "", ""
+        reply, got, whole = Detokenizer(lambda tokens, pieces=pieces: "".join(pieces[t] for t in tokens), stops), "", ""
         for token, piece in enumerate(pieces):
             got += reply.add(token)
             whole += piece

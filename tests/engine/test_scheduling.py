@@ -8,60 +8,151 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from tiny import alone, engine_of
+from tiny import alone, engine_of, greedy
 
 import tilewave as tw
-from tilewave.engine import caches
-from tilewave.engine.request import Request, Sampling
+from tilewave.engine import pacing
+from tilewave.engine.kv_cache import budget, buffers, stores
+from tilewave.engine.kv_cache.memory import CacheMemory
+from tilewave.engine.native_runner import NativeRunner
+from tilewave.engine.request import Request
+from tilewave.engine.sampling_options import SamplingOptions
+from tilewave.engine.step import QueuedStep
+from tilewave.layers.decoder import Decoder
 
 
 def random_request(source, stems):
     prompt = source.choice(stems)[: source.randint(0, 50)] + source.choices(range(95), k=source.randint(1, 20))
-    rules = source.choice([{}, {"temperature": 1.0, "top_p": 0.9}, {"temperature": 2.0, "top_k": 9}])
-    rules |= source.choice([{}, {"repetition_penalty": 1.5, "frequency_penalty": 2.0}])
-    sampling, stop_tokens = Sampling(**rules, seed=source.randrange(99)), frozenset(source.sample(range(95), 3))
-    budget = source.randint(1, 64)
-    return lambda: Request(list(prompt), sampling, budget, stop_tokens)
+    options = source.choice([{}, {"temperature": 1.0, "top_p": 0.9}, {"temperature": 2.0, "top_k": 9}])
+    options |= source.choice([{}, {"repetition_penalty": 1.5, "frequency_penalty": 2.0}])
+    sampling = SamplingOptions(**options, seed=source.randrange(99), max_new_tokens=source.randint(1, 64))
+    stop_tokens, top_logprobs = frozenset(source.sample(range(95), 3)), source.choice([None, 2])
+    return lambda: Request(list(prompt), sampling, stop_tokens, top_logprobs=top_logprobs)
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_random_arrivals_and_aborts_in_a_pool_too_small_for_all(each_layout, seed):
-    model = each_layout
-    source = random.Random(seed)
+class FallibleDrafter:
+    """It knows every right reply, and spoils about a quarter of its guesses."""
+
+    def __init__(self, source, replies):
+        self._source, self._replies = source, replies
+
+    def propose(self, chunks, table):
+        for chunk in chunks:
+            row, count = chunk.request.row, table.next_tokens.shape[1] - 1
+            right = (self._replies[chunk.request][int(table.computed[row]) + 1 :] + [0] * count)[:count]
+            guesses = [token if self._source.random() < 0.75 else self._source.randrange(95) for token in right]
+            table.next_tokens[row, 1:] = torch.tensor(guesses)
+
+
+def fail_at_random(monkeypatch, source):
+    """Wherever the engine allocates: before or after a step has changed the KV cache, in a pool, and in a copy."""
+    failures = []
+
+    def spoil(owner, name, chance):
+        method = getattr(owner, name)
+
+        def sometimes(*arguments, **keywords):
+            if source.random() < chance:
+                failures.append(name)
+                raise torch.OutOfMemoryError("out of memory")
+            return method(*arguments, **keywords)
+
+        monkeypatch.setattr(owner, name, sometimes)
+
+    for owner, name in ((Decoder, "__call__"), (Decoder, "logits"), (NativeRunner, "advance")):
+        spoil(owner, name, 0.015)
+    for owner, name in ((buffers.CopiedBuffer, "resize"), (buffers.MappedBuffer, "resize")):
+        spoil(owner, name, 0.05)
+    for name in ("read", "write"):
+        spoil(CacheMemory, name, 0.1)
+    return failures
+
+
+def events_alone(engine, request):
+    engine.add(request)
+    events = []
+    while engine.busy:
+        events += engine.step()
+    return events
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_arrivals_aborts_drafts_and_failures_in_too_little_memory(each_layout, seed, host_tier, monkeypatch):
+    source, drafts, fails = random.Random(seed), 3 * (seed % 4 > 0), seed >= 4
     stems = [source.choices(range(95), k=50) for _ in range(2)]
     makers = [random_request(source, stems) for _ in range(24)]
-    requests = [make() for make in makers]
-    limits = {"step_tokens": source.choice([8, 24, 64]), "sequences": 5, "cache_tokens": 144}
-    engine = engine_of(model, runs_ahead=seed % 2 == 1, pads=seed % 3 == 1, **limits)
-    coming, heard, recomputed = list(requests), {request: [] for request in requests}, 0
+    single, requests = engine_of(each_layout, prefix_cache=False), [make() for make in makers]
+    wanted = {request: events_alone(single, make()) for request, make in zip(requests, makers, strict=True)}
+    replies = {request: events[0].request.tokens for request, events in wanted.items()}
+
+    monkeypatch.setattr(stores, "_DRAFTING_STRIDE", 32)
+    room = sum(
+        size * {"pages": 9, "window": 7, "states": 4}[pool] for pool, size in single.runner.caches.block_bytes.items()
+    )
+    monkeypatch.setattr(NativeRunner, "cache_bytes", lambda self: room)
+    limits = {"step_tokens": source.choice([8, 24, 64]), "sequences": 5, "cache_ram": 0 if seed in (0, 3) else 3 * room}
+    drafter = FallibleDrafter(source, replies) if drafts else None
+    engine = engine_of(
+        each_layout, runs_ahead=seed % 2 == 1, pads=seed % 3 == 1, drafter=drafter, drafts=drafts, **limits
+    )
+    failures = fail_at_random(monkeypatch, source) if fails else []
+    coming, heard, preempted = list(requests), {request: [] for request in requests}, 0
     while coming or engine.busy:
         if coming and source.random() < 0.4:
             engine.add(coming.pop())
         if source.random() < 0.04 and len(coming) < len(requests):
             engine.abort(source.choice(requests[len(coming) :]))
-        running = [request for request in requests if request.slot >= 0]
+        running = list(engine.scheduler.running)
         for event in engine.step():
             assert event.error is None
-            heard[event.request].append(event.token)
-        recomputed += sum(request.slot < 0 and not request.finish_reason for request in running)
+            heard[event.request].append(event)
+        preempted += sum(request in engine.scheduler.waiting for request in running)
+        assert engine.runner.caches.nbytes <= room
 
-    assert (engine.pages_in_use, recomputed > 0, any(request.cached_tokens for request in requests)) == (0, True, True)
-    single = engine_of(model, prefix_cache=False)
-    for request, make in zip(requests, makers, strict=True):
-        want = alone(single, make())
-        assert request.tokens == want.tokens[: len(request.tokens)]
-        assert heard[request] == request.tokens[request.prompt_length :]
-        assert request.finish_reason == "abort" or (request.tokens, request.finish_reason) == (
-            want.tokens,
-            want.finish_reason,
-        )
+    assert engine.blocks_in_use == 0
+    assert preempted > 0
+    assert any(request.cached_tokens for request in requests)
+    assert bool(failures) == fails
+    accepted, drafted = (sum(getattr(one, name) for one in requests) for name in ("accepted_tokens", "drafted_tokens"))
+    assert 0 < accepted < drafted if drafts else drafted == 0
+    for request, events in heard.items():
+        want = wanted[request][: len(events) if request.finish_reason == "abort" else None]
+        assert [(event.token, event.finish_reason) for event in events] == [
+            (event.token, event.finish_reason) for event in want
+        ]
+        if request.top_logprobs:
+            scores = ([event.logprobs.chosen for event in either] for either in (events, want))
+            assert next(scores) == pytest.approx(next(scores), abs=1e-3)
 
 
 def test_the_cache_grows_under_running_requests(folder, model, monkeypatch):
     prompts = ["a" * 30, "the quick brown fox " * 4]
     want = model.generate(prompts, max_new_tokens=40)
-    monkeypatch.setattr(caches, "_FIRST_TOKENS", 32)
+    monkeypatch.setattr(budget, "_FIRST_TOKENS", 32)
     assert tw.load(folder, dtype="float32").generate(prompts, max_new_tokens=40) == want
+
+
+def test_a_long_prompt_stalls_nobody(model, monkeypatch):
+    """On a device that takes a millisecond a token."""
+    monkeypatch.setattr(QueuedStep, "seconds", lambda step: step.tokens / 1000)
+    monkeypatch.setattr(pacing, "STEP_SECONDS", 0.05)
+    engine, sizes = engine_of(model), []
+    run = engine.runner.run
+    monkeypatch.setattr(
+        engine.runner, "run", lambda chunks: (sizes.append(sum(c.end - c.start for c in chunks)), run(chunks))[1]
+    )
+    reply, long, short = greedy([1] * 100, 40), greedy([2] * 500, 1), greedy([3] * 10, 1)
+    for request in (reply, long, short):
+        engine.add(request)
+        engine.step()
+    for _ in range(2):  # where the runner runs ahead, its token comes a step later
+        engine.step()
+    assert short.finish_reason == "length"
+    while not long.finish_reason:
+        engine.step()
+    assert sizes[0] == 100
+    assert 32 <= max(sizes[1:]) <= 50
+    assert reply.generated >= len(sizes) - 2
 
 
 def test_a_request_that_fits_does_not_grow_the_cache(model):
@@ -71,9 +162,9 @@ def test_a_request_that_fits_does_not_grow_the_cache(model):
 
 def test_a_sequence_that_outgrows_a_fixed_cache_fails_alone(folder):
     model = tw.load(folder, cache_tokens=64)
-    for prompt, budget in (("a" * 70, 1), ("a" * 60, 20)):
+    for prompt, count in (("a" * 70, 1), ("a" * 60, 20)):
         with pytest.raises(MemoryError, match="there is room for 64"):
-            model.generate(prompt, max_new_tokens=budget)
+            model.generate(prompt, max_new_tokens=count)
     assert len(model.generate("a" * 60, max_new_tokens=5)) == 5
 
 
@@ -84,7 +175,7 @@ def test_a_step_that_fails_leaves_nothing_wrong_in_the_cache(model, monkeypatch)
         patches.setattr(model._runner, "run", lambda chunks: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             model.generate(tokens)
-    reply = alone(want, Request(tokens, Sampling(), 8)).tokens[40:]
+    reply = alone(want, greedy(tokens, 8)).tokens[40:]
     assert (model.generate("b" * 40, max_new_tokens=8), model.statistics.cached_tokens) == (model.detokenize(reply), 0)
 
 
@@ -126,22 +217,22 @@ def test_sixteen_threads_for_a_thousand_requests(folder):
 
     def ask(number):
         source = random.Random(number)
-        prompt, budget = source.choices(range(95), k=source.randint(1, 200)), source.randint(1, 40)
-        model.generate(prompt, max_new_tokens=budget, temperature=source.choice([0, 0.8]), top_p=0.95)
-        return model.statistics.generated_tokens + 1 == budget, torch.cuda.memory_allocated()
+        prompt, count = source.choices(range(95), k=source.randint(1, 200)), source.randint(1, 40)
+        model.generate(prompt, max_new_tokens=count, temperature=source.choice([0, 0.8]), top_p=0.95)
+        return model.statistics.generated_tokens + 1 == count, torch.cuda.memory_allocated()
 
     with ThreadPoolExecutor(16) as pool:
         whole, allocated = zip(*pool.map(ask, range(1000)), strict=True)
     assert all(whole)
     assert min(allocated[-100:]) <= max(allocated[200:300])
-    assert model._engine.engine.pages_in_use == 0
+    assert model._driver.engine.blocks_in_use == 0
 
 
 @pytest.mark.gpu
 def test_a_new_length_of_prompt_replays_a_graph(folder):
-    model = tw.load(folder, dtype="float16", context=2048, prefix_cache=False)
-    for length in (1, 3, 37, 200, 511, 1300, 2048):
-        model.generate([7] * length, max_new_tokens=1)
+    model = tw.load(folder, dtype="float16", context=20000, prefix_cache=False)
+    for length in (1, 3, 37, 200, 511, 1300, 2048, 4099, 17000):
+        model.generate([7] * length, max_new_tokens=3)
         assert model.statistics.warm_up_seconds == 0
 
 

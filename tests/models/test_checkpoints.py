@@ -12,7 +12,8 @@ from tiny import reciter, typist
 import tilewave as tw
 from tilewave import checkpoints
 from tilewave.errors import IgnoredWarning
-from tilewave.loading import activation_type
+from tilewave.loading.options import LoadOptions
+from tilewave.loading.precision import activation_type
 from tilewave.ops.case import nmse
 
 TOKENS = list(range(5, 45))
@@ -96,12 +97,12 @@ def test_logits_that_are_not_finite(gain, dtype, cause, tmp_path):
     for call in (lambda: model.generate("a"), lambda: model.generate("a", temperature=1.0), lambda: model.logits([1])):
         with pytest.raises(tw.TilewaveError, match=cause):
             call()
-    assert model._engine.engine.pages_in_use == 0
+    assert model._driver.engine.blocks_in_use == 0
 
 
 def test_a_gpu_gets_float16_unless_the_model_was_saved_with_more_range(tmp_path):
     def default(source):
-        return activation_type(None, torch.device("meta"), checkpoints.find(source), [None, None])
+        return activation_type(LoadOptions(), torch.device("meta"), checkpoints.find(source))
 
     typist(tmp_path)
     assert default(reciter(tmp_path / "m.gguf", "ab")) == default(changed(tmp_path, dtype="float16")) == torch.float16

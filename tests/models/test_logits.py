@@ -128,7 +128,7 @@ def test_another_architecture_runs_in_transformers(backend, tmp_path):
     with pytest.warns(FallbackWarning, match="runs in transformers"):
         model = tw.load(tmp_path, dtype="float32", backend=backend)
     assert nmse(model.logits(TOKENS), want) < 1e-10
-    got = fed(model._engine.engine, [TOKENS[:32], TOKENS[:3]], prompts=[30, 2])
+    got = fed(model._driver.engine, [TOKENS[:32], TOKENS[:3]], prompts=[30, 2])
     assert max(nmse(own, want[: len(own)]) for own in got) < 1e-10
     assert model.generate(TOKENS, max_new_tokens=1) == f" {want[-1].argmax()}"
     assert model.statistics.backend == (backend or "triton")

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from support import DEVICE, assert_passes
 
 import tilewave as tw
+from tilewave.ops.advance import cases as advance
 from tilewave.ops.attention import cases as attention
 from tilewave.ops.attention import eager, gathered
 from tilewave.ops.cache import cases as cache
@@ -14,11 +15,12 @@ from tilewave.ops.experts import cases as experts
 from tilewave.ops.linear import cases as linear
 from tilewave.ops.merge import cases as merge
 from tilewave.ops.norm import cases as norm
+from tilewave.ops.prepare import cases as prepare
 from tilewave.ops.recurrent import cases as recurrent
 from tilewave.ops.rope import cases as rope
 from tilewave.ops.route import cases as route
 
-OPS = attention, rope, cache, merge, linear, experts, route, recurrent, convolve, norm
+OPS = attention, rope, cache, merge, linear, experts, route, recurrent, convolve, norm, prepare, advance
 CASES = [case for module in OPS for case in module.conformance()]
 
 

@@ -4,7 +4,6 @@ import statistics
 from pathlib import Path
 
 import pytest
-import torch
 import transformers
 from support import DEVICE, tilewave
 from tiny import engine_of, fed
@@ -12,7 +11,8 @@ from tiny import engine_of, fed
 import tilewave as tw
 from tilewave import checkpoints
 from tilewave.checkpoints.shapes import MODELS
-from tilewave.loading import Blueprint
+from tilewave.loading.blueprint import Blueprint
+from tilewave.loading.options import LoadOptions
 from tilewave.ops.case import nmse
 
 LLAMA_BENCH = json.loads((Path(__file__).with_name("results") / "cpu.json").read_text())[0]
@@ -85,7 +85,7 @@ def test_bench_batched_has_llama_batched_benchs_fields(folder):
     ],
 )
 def test_random_models_have_the_published_sizes(name, parameters, gib):
-    weights = Blueprint.of(checkpoints.find(f"random:{name}"), DEVICE, torch.float16, None).weights
+    weights = Blueprint.of(checkpoints.find(f"random:{name}"), LoadOptions(dtype="float16")).weights
     assert (weights.parameters, round(weights.stored_bytes / 2**30, 2)) == (parameters, gib)
 
 

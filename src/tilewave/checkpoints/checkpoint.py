@@ -40,6 +40,7 @@ class Checkpoint(ABC):
     settings: Mapping[str, Any]  # as in config.json
     settings_file: str  # for messages
     is_gguf = False
+    has_weight_scales = False  # whether a weight may have a factor of its own beside it
     assumed: Mapping[str, Any] = MappingProxyType({})  # an architecture's defaults for the settings
 
     @property

@@ -29,7 +29,12 @@ class Tokenizer:
         *,
         chats_need_start: bool = False,
         sampling: Mapping[str, Any] | None = None,
+        suppressed_tokens: Any = None,
     ) -> None:
+        listed = [] if suppressed_tokens is None else suppressed_tokens
+        if not isinstance(listed, list) or not all(type(token) is int and token >= 0 for token in listed):
+            raise ModelError(f"{owner}: suppress_tokens is {listed!r:.60}; it must be a list of token ids")
+        self.suppressed_tokens: list[int] = listed  # that the model must never write
         self.sampling = dict(sampling or {})  # the settings that the model's files recommend
         self._owner = owner
         self._build = build
@@ -57,6 +62,11 @@ class Tokenizer:
         declared = [*self._end_tokens, self._tokenizer.eos_token_id if self._build else None]
         lists = (ids if isinstance(ids, list) else [ids] for ids in declared)
         return frozenset(token for ids in lists for token in ids if isinstance(token, int))
+
+    @cached_property
+    def control_tokens(self) -> frozenset[int]:
+        added = self._tokenizer.added_tokens_decoder if self._build else {}
+        return self.stop_tokens.union(number for number, token in added.items() if token.special)
 
     @property
     def has_chat_template(self) -> bool:
@@ -141,7 +151,7 @@ class Tokenizer:
     @cached_property
     def _controls(self) -> list[str]:
         added = self._tokenizer.added_tokens_decoder.items()
-        return [token.content for number, token in added if token.special or number in self.stop_tokens]
+        return [token.content for number, token in added if number in self.control_tokens]
 
     def _dropping(self, mark: str) -> Any:
         """A copy of the tokenizer that finds control tokens first, and then drops `mark` from the text between them."""

@@ -1,6 +1,8 @@
 """Hands an architecture the tensors that it asks for, checked and on the device."""
 
+import re
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from copy import copy
 from functools import partial
@@ -16,6 +18,7 @@ from tilewave.errors import IgnoredWarning, ModelError
 from tilewave.formats.qtensor import QTensor, Stored, values_of
 from tilewave.formats.table import Format
 
+_IN_LAYER = re.compile(r"(.*?\.)(\d+)\.")
 _DERIVED = "rotary_emb.inv_freq"  # old checkpoints store this, which follows from the config
 
 
@@ -87,6 +90,14 @@ class WeightLoader:
     def names(self) -> list[str]:
         """In the order that they were asked for."""
         return list(self._asked)
+
+    def layer_weights(self) -> dict[int, tuple[tuple[str, int, str], ...]]:
+        """The name, parameters and format of each weight of each layer."""
+        layers = defaultdict(list)
+        for name, (count, format) in self._asked.items():
+            if found := _IN_LAYER.match(name):
+                layers[int(found[2])].append((name[found.end() :], count, format.name))
+        return {layer: tuple(weights) for layer, weights in layers.items()}
 
     @property
     def parameters(self) -> int:

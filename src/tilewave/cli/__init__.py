@@ -25,7 +25,7 @@ from tilewave.cli import (
     sweep,
     tune,
 )
-from tilewave.cli.flags import WholeFlags
+from tilewave.cli.flags import WholeFlags, grouped
 from tilewave.cli.output import note
 from tilewave.errors import TilewaveError
 
@@ -36,11 +36,11 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("run", cls=WholeFlags)(run.command)
-app.command("serve", cls=WholeFlags)(serve.command)
-app.command("perplexity", cls=WholeFlags)(perplexity.command)
-app.command("bench", cls=WholeFlags)(bench.command)
-app.command("bench-batched", cls=WholeFlags)(bench_batched.command)
+app.command("run", cls=WholeFlags)(grouped(run.command))
+app.command("serve", cls=WholeFlags)(grouped(serve.command))
+app.command("perplexity", cls=WholeFlags)(grouped(perplexity.command))
+app.command("bench", cls=WholeFlags)(grouped(bench.command))
+app.command("bench-batched", cls=WholeFlags)(grouped(bench_batched.command))
 app.command("bench-ops")(bench_ops.command)
 app.command("compare")(compare.command)
 app.command("sweep")(sweep.command)
@@ -60,7 +60,7 @@ def _print_version(wanted: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Attention, RoPE and quantized kernels for LLM inference.
+    """An LLM inference engine and server, on its own kernels.
 
     Exit status: 0 for success, 1 for a finding, 2 for bad usage or unreadable input.
     """

@@ -4,13 +4,14 @@ import csv
 import json
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from enum import StrEnum
 from itertools import product
 from typing import Annotated, Any
 
 from typer import Option
 
-from tilewave.cli import driver, flags
+from tilewave.cli import flags
 from tilewave.cli.lists import MAX_TESTS, Lists, items_of, numbers_of
 from tilewave.cli.output import note, plain, table
 from tilewave.errors import InvalidValueError
@@ -28,12 +29,13 @@ class Output(StrEnum):
 
 
 def command(
+    where: flags.DeviceFlags,
     models: Annotated[list[str], Option(*flags.MODEL, help="As for run, or random:llama-2-7b:Q4_K_M.")],
     prompts: Annotated[Lists, Option("-p", "--n-prompt", help="Prompt tokens; 512.")] = None,
     generated: Annotated[Lists, Option("-n", "--n-gen", help="Generated tokens; 128.")] = None,
     both: Annotated[Lists, Option("-pg", help="A prompt and then generation, as PP,TG.")] = None,
     depths: Annotated[Lists, Option("-d", "--n-depth", help="Tokens already in the cache; 0.")] = None,
-    batches: Annotated[Lists, Option("-b", "--batch-size", help="The smaller of -b and -ub is one pass; 2048.")] = None,
+    batches: Annotated[Lists, Option("-b", "--batch-size", help="The smaller of -b and -ub is one step; 2048.")] = None,
     ubatches: Annotated[Lists, Option("-ub", "--ubatch-size", help="512.")] = None,
     k_types: Annotated[Lists, Option("-ctk", "--cache-type-k", help="f16.")] = None,
     v_types: Annotated[Lists, Option("-ctv", "--cache-type-v", help="f16.")] = None,
@@ -42,10 +44,6 @@ def command(
     mmaps: Annotated[
         Lists, Option("-lm", "--load-mode", "-mmp", "--mmap", help="mmap or 1, but none or 0 on ROCm.")
     ] = None,
-    layers: flags.Layers = "all",
-    device: flags.Device = None,
-    dtype: flags.Dtype = None,
-    backend: flags.Backend = None,
     repetitions: Annotated[int, Option("-r", "--repetitions", min=1)] = 5,
     no_warmup: Annotated[bool, Option("--no-warmup")] = False,
     output: Annotated[Output, Option("-o", "--output")] = Output.md,
@@ -54,11 +52,10 @@ def command(
     sizes = [(count, 0) for count in numbers_of("-p", prompts, 512) if count]
     sizes += [(0, count) for count in numbers_of("-n", generated, 128) if count] + [_pair(text) for text in both or []]
     axes: list[list[Any]] = [numbers_of("-b", batches, 2048, least=1), numbers_of("-ub", ubatches, 512, least=1)]
-    driver.begin_starting(flags.place(device, layers))
+    options = where.options()
     import torch
 
     from tilewave.layers.cache import cache_format, float_type
-    from tilewave.runtime import arguments, dispatch
     from tilewave.tools.bench import Bench, Test
 
     axes.append(numbers_of("-t", threads, torch.get_num_threads(), least=1))
@@ -70,12 +67,10 @@ def command(
     tests = [Test(*settings, *size, depth) for *settings, depth, size in product(*axes)]  # type: ignore[call-arg]
     for test in tests:
         float_type(test.formats)
-    dispatch.check_backend(backend)
-    place = arguments.device(flags.place(device, layers))
 
     def rows() -> Iterator[Row]:
         for name, mmap in product(items_of(models), _switches("-lm", mmaps, not torch.version.hip, ("none", "mmap"))):
-            bench = Bench(name, place, dtype, backend, mmap, tests)
+            bench = Bench(name, replace(options, mmap=mmap), tests)
             for number, test in enumerate(tests, 1):
                 note(f"{name}: {test_name(vars(test))} ({number}/{len(tests)})")
                 row = bench.run(test, repetitions, not no_warmup)

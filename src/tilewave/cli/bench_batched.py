@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from tilewave.cli import driver, flags
+from tilewave.cli import flags
 from tilewave.cli.lists import MAX_TESTS, Lists, numbers_of
 from tilewave.errors import InvalidValueError
 
@@ -27,19 +27,16 @@ class Output(StrEnum):
 
 
 def command(
+    where: flags.DeviceFlags,
     model: Annotated[str, Option(*flags.MODEL, help="As for run, or random:llama-3-8b:Q4_K_M.")],
     prompts: Annotated[Lists, Option("-npp", help="Prompt tokens of each sequence; 512.")] = None,
     generated: Annotated[Lists, Option("-ntg", help="Generated tokens of each sequence; 128.")] = None,
     sequences: Annotated[Lists, Option("-npl", help="Sequences at once; 1.")] = None,
-    batch: Annotated[int, Option("-b", "--batch-size", min=1, help="The smaller of -b and -ub is one pass.")] = 2048,
+    batch: Annotated[int, Option("-b", "--batch-size", min=1, help="The smaller of -b and -ub is one step.")] = 2048,
     ubatch: Annotated[int, Option("-ub", "--ubatch-size", min=1)] = 512,
     k_type: Annotated[str, Option("-ctk", "--cache-type-k")] = "f16",
     v_type: Annotated[str, Option("-ctv", "--cache-type-v")] = "f16",
     threads: flags.Threads = None,
-    layers: flags.Layers = "all",
-    device: flags.Device = None,
-    dtype: flags.Dtype = None,
-    backend: flags.Backend = None,
     _flash: flags.Flash = flags.FlashAttention.on,
     output: Annotated[Output, Option("--output-format")] = Output.md,
 ) -> None:
@@ -53,20 +50,10 @@ def command(
         raise InvalidValueError(f"the flags give {count} tests; there must be at most {MAX_TESTS}")
     if max(axes[2]) > MAX_SEQUENCES:
         raise InvalidValueError(f"-npl is {max(axes[2])}; it must be at most {MAX_SEQUENCES}")
-    driver.begin_starting(flags.place(device, layers))
-    import torch
-
-    from tilewave.layers.cache import cache_format
-    from tilewave.runtime import arguments, dispatch
+    options = where.options(threads, k_format=k_type, v_format=v_type, step_tokens=min(batch, ubatch))
     from tilewave.tools.bench_batched import Test, measure
 
-    formats = cache_format("-ctk", k_type), cache_format("-ctv", v_type)
-    dispatch.check_backend(backend)
-    if threads:
-        torch.set_num_threads(threads)
-    place = arguments.device(flags.place(device, layers))
-    tests = [Test(*sizes) for sizes in product(*axes)]
-    for number, row in enumerate(measure(model, tests, min(batch, ubatch), formats, place, dtype, backend)):
+    for number, row in enumerate(measure(model, [Test(*sizes) for sizes in product(*axes)], options)):
         if output == Output.jsonl:
             print(json.dumps(row), flush=True)
             continue

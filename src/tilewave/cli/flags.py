@@ -1,13 +1,22 @@
 """The flags of the commands that load a model, in llama.cpp's spellings."""
 
+import inspect
 import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
 from enum import StrEnum
-from typing import Annotated, Any
+from functools import wraps
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 from typer.core import TyperCommand
 
+from tilewave.cli import driver
 from tilewave.errors import InvalidValueError
+
+if TYPE_CHECKING:
+    from tilewave.loading.options import LoadOptions
 
 
 class LoadMode(StrEnum):
@@ -27,22 +36,117 @@ class FlashAttention(StrEnum):
 MODEL = ("-m", "--model", "-hf", "--hf-repo")
 
 Source = Annotated[str, Option(*MODEL, help="A GGUF file, a folder, or a Hugging Face id[:quant].")]
-Context = Annotated[int, Option("-c", "--ctx-size", min=0, help="Most tokens in a sequence; 0 for the model's.")]
-KFormat = Annotated[str | None, Option("-ctk", "--cache-type-k", help="Such as q8_0 or q4_0.")]
-VFormat = Annotated[str | None, Option("-ctv", "--cache-type-v", help="Such as q8_0 or q4_0.")]
-Device = Annotated[str | None, Option("-dev", "--device", help="Such as cpu, cuda:1, CUDA0 or ROCm0.")]
-Layers = Annotated[
-    str, Option("-ngl", "--n-gpu-layers", "--gpu-layers", help="0 is the CPU; all, or any other count, the GPU.")
-]
-Dtype = Annotated[str | None, Option("--dtype", help="float16, bfloat16 or float32.")]
-Backend = Annotated[str | None, Option("--backend", help="Force hopper, triton or torch.")]
+KFormat = Annotated[str | None, Option("-ctk", "--cache-type-k", help="The KV cache's format, such as q8_0 or q4_0.")]
+VFormat = Annotated[str | None, Option("-ctv", "--cache-type-v", help="The KV cache's format, such as q8_0 or q4_0.")]
 Threads = Annotated[int | None, Option("-t", "--threads", min=1, help="CPU threads.")]
-Batch = Annotated[int | None, Option("-b", "--batch-size", min=1, help="The smaller of -b and -ub is one pass.")]
-Ubatch = Annotated[int | None, Option("-ub", "--ubatch-size", min=1)]
-Loading = Annotated[LoadMode, Option("-lm", "--load-mode", help="none reads a GGUF file; the default on ROCm.")]
-NoMmap = Annotated[bool, Option("--no-mmap", help="The same as -lm none.")]
 Flash = Annotated[FlashAttention, Option("-fa", "--flash-attn", help="It is always on.")]
-Jinja = Annotated[bool, Option("--jinja", help="The model's own template is always used.")]
+
+_MIB = 2**20
+
+
+@dataclass
+class DeviceFlags:
+    """Where a model runs, and in what type."""
+
+    device: Annotated[str | None, Option("-dev", "--device", help="Such as cpu, cuda:1, CUDA0 or ROCm0.")] = None
+    layers: Annotated[
+        str, Option("-ngl", "--n-gpu-layers", "--gpu-layers", help="0 is the CPU; all, or any other count, the GPU.")
+    ] = "all"
+    dtype: Annotated[str | None, Option("--dtype", help="float16, bfloat16 or float32.")] = None
+    backend: Annotated[str | None, Option("--backend", help="Force hopper, triton or torch.")] = None
+
+    def options(self, threads: int | None = None, **more: Any) -> "LoadOptions":
+        """This imports PyTorch, and sets its threads."""
+        device = place(self.device, self.layers)
+        driver.begin_starting(device)
+        import torch
+
+        from tilewave.loading.options import LoadOptions
+
+        if threads:
+            torch.set_num_threads(threads)
+        return LoadOptions(device=device, dtype=self.dtype, backend=self.backend, **more)
+
+
+@dataclass
+class LoadFlags(DeviceFlags):
+    """All that `run` and `serve` say about loading."""
+
+    context: Annotated[int, Option("-c", "--ctx-size", min=0, help="Most tokens in a sequence; 0 for the model's.")] = 0
+    batch: Annotated[int | None, Option("-b", "--batch-size", min=1, help="The smaller of -b and -ub is one step.")] = (
+        None
+    )
+    ubatch: Annotated[int | None, Option("-ub", "--ubatch-size", min=1)] = None
+    k_format: KFormat = None
+    v_format: VFormat = None
+    gpu_memory: Annotated[str | None, Option("--gpu-memory", help="The most to take on the GPU, such as 12G.")] = None
+    cache_ram: Annotated[
+        int | None, Option("-cram", "--cache-ram", min=-1, help="MiB of host memory for idle prompts; -1 for no limit.")
+    ] = None
+    threads: Threads = None
+    load_mode: Annotated[
+        LoadMode, Option("-lm", "--load-mode", help="none reads a GGUF file; the default on ROCm.")
+    ] = LoadMode.auto
+    mmap: Annotated[int | None, Option("--mmap", min=0, max=1, help="0 is -lm none, and 1 is -lm mmap.")] = None
+    no_mmap: Annotated[bool, Option("--no-mmap", help="The same as -lm none.")] = False
+    flash: Flash = FlashAttention.on
+    jinja: Annotated[bool, Option("--jinja", help="The model's own template is always used.")] = False
+
+    def load_options(self, **more: Any) -> "LoadOptions":
+        mapped = {"none": False, "mmap": True}.get(self.load_mode) if self.mmap is None else bool(self.mmap)
+        return self.options(
+            self.threads,
+            context=self.context or None,
+            step_tokens=min(filter(None, (self.batch, self.ubatch)), default=None),
+            k_format=self.k_format,
+            v_format=self.v_format,
+            gpu_memory=self.gpu_memory,
+            cache_ram=sys.maxsize if self.cache_ram == -1 else self.cache_ram and self.cache_ram * _MIB,
+            mmap=False if self.no_mmap else mapped,
+            **more,
+        )
+
+
+@dataclass
+class SamplingFlags:
+    """The fields are those of `SamplingOptions`."""
+
+    temperature: Annotated[
+        float | None, Option("--temp", "--temperature", min=0, help="0 takes the likeliest token.")
+    ] = None
+    top_k: Annotated[int | None, Option("--top-k", min=0, help="0 keeps all.")] = None
+    top_p: Annotated[float | None, Option("--top-p", min=0, max=1)] = None
+    min_p: Annotated[float | None, Option("--min-p", min=0, max=1)] = None
+    repetition_penalty: Annotated[float | None, Option("--repeat-penalty", help="1 is none.")] = None
+    presence_penalty: Annotated[float | None, Option("--presence-penalty")] = None
+    frequency_penalty: Annotated[float | None, Option("--frequency-penalty")] = None
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer a parameter that is a record of flags as those flags."""
+    parameters = inspect.signature(command).parameters.values()
+    groups = {
+        one.name: one.annotation
+        for one in parameters
+        if isinstance(one.annotation, type) and is_dataclass(one.annotation)
+    }
+    flags = [one for one in parameters if one.name not in groups]
+    flags += [field for group in groups.values() for field in inspect.signature(group).parameters.values()]
+
+    @wraps(command)
+    def expanded(**values: Any) -> None:
+        records = {
+            name: group(**{field.name: values.pop(field.name) for field in fields(group)})
+            for name, group in groups.items()
+        }
+        command(**values, **records)
+
+    expanded.__signature__ = inspect.Signature([one.replace(kind=one.KEYWORD_ONLY) for one in flags])  # type: ignore[attr-defined]
+    expanded.__annotations__ = {one.name: one.annotation for one in flags}
+    return expanded
 
 
 class WholeFlags(TyperCommand):
@@ -72,11 +176,3 @@ def place(device: str | None, layers: str) -> str | None:
     if gpu := re.fullmatch(r"(?:cuda|rocm)(\d+)", name):
         return f"cuda:{gpu[1]}"
     return None if name == "auto" else device
-
-
-def mapped(mode: LoadMode, no_mmap: bool) -> bool | None:
-    return False if no_mmap else {"none": False, "mmap": True}.get(mode)
-
-
-def step_tokens(batch: int | None, ubatch: int | None) -> int | None:
-    return min(filter(None, (batch, ubatch)), default=None)

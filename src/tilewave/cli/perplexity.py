@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from tilewave.cli import driver, flags
+from tilewave.cli import flags
 from tilewave.cli.output import tracked
 from tilewave.tools import files
 
@@ -14,34 +14,22 @@ MAX_BYTES = 2**26
 
 
 def command(
+    where: flags.DeviceFlags,
     model: flags.Source,
     file: Annotated[Path, Option("-f", "--file", help="The text; - is standard input.")],
     context: Annotated[int, Option("-c", "--ctx-size", min=8, help="Tokens in a chunk.")] = 512,
     most: Annotated[int, Option("--chunks", min=-1, help="Most chunks to score; -1 or 0 for all.")] = -1,
     k_format: flags.KFormat = None,
     v_format: flags.VFormat = None,
-    device: flags.Device = None,
-    layers: flags.Layers = "all",
-    dtype: flags.Dtype = None,
-    backend: flags.Backend = None,
     threads: flags.Threads = None,
     _flash: flags.Flash = flags.FlashAttention.on,
 ) -> None:
     """Score a text as llama-perplexity does. With -ctk or -ctv, also give the KL divergence from a plain cache."""
     text = files.read_text(file, MAX_BYTES).removesuffix("\n")  # as llama.cpp does
-    driver.begin_starting(flags.place(device, layers))
-    import torch
-
-    from tilewave.layers.cache import cache_format
-    from tilewave.runtime import arguments, dispatch
+    options = where.options(threads, k_format=k_format, v_format=v_format)
     from tilewave.tools.perplexity import Scorer, mean_and_error
 
-    k = None if k_format is None else cache_format("-ctk", k_format)
-    v = None if v_format is None else cache_format("-ctv", v_format)
-    dispatch.check_backend(backend)
-    if threads:
-        torch.set_num_threads(threads)
-    scorer = Scorer(model, (k, v), arguments.device(flags.place(device, layers)), dtype, backend)
+    scorer = Scorer(model, options)
     chunks = scorer.chunks(text, context, most if most > 0 else None)
     scores = list(tracked(scorer.scores(chunks), "Scored", len(chunks)))
 

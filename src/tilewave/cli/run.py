@@ -3,11 +3,11 @@
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from tilewave.cli import driver, flags
+from tilewave.cli import flags
 from tilewave.cli.output import note
 from tilewave.errors import InvalidValueError
 from tilewave.tools import files
@@ -20,6 +20,8 @@ MAX_PROMPT_BYTES = 2**26
 
 def command(
     model: flags.Source,
+    loading: flags.LoadFlags,
+    sampling: flags.SamplingFlags,
     prompts: Annotated[
         list[str] | None, Option("-p", "--prompt", help="Repeat it for a batch. Without one, chat.")
     ] = None,
@@ -32,72 +34,26 @@ def command(
     predict: Annotated[
         int, Option("-n", "--n-predict", "--predict", min=-1, help="Most new tokens; -1 for any.")
     ] = 256,
-    temperature: Annotated[float, Option("--temp", "--temperature", min=0, help="0 takes the likeliest token.")] = 0.0,
-    top_k: Annotated[int, Option("--top-k", min=0, help="0 keeps all.")] = 0,
-    top_p: Annotated[float, Option("--top-p", min=0, max=1)] = 1.0,
-    min_p: Annotated[float, Option("--min-p", min=0, max=1)] = 0.0,
-    repetition_penalty: Annotated[float, Option("--repeat-penalty", help="1 is none.")] = 1.0,
-    presence_penalty: Annotated[float, Option("--presence-penalty")] = 0.0,
-    frequency_penalty: Annotated[float, Option("--frequency-penalty")] = 0.0,
     seed: Annotated[int, Option("-s", "--seed", min=-1, help="-1 for a random one.")] = -1,
     raw: Annotated[bool, Option("--raw", "-no-cnv", "--no-conversation", help="Skip the chat template.")] = False,
-    context: flags.Context = 0,
-    batch: flags.Batch = None,
-    ubatch: flags.Ubatch = None,
-    k_format: flags.KFormat = None,
-    v_format: flags.VFormat = None,
-    device: flags.Device = None,
-    layers: flags.Layers = "all",
-    dtype: flags.Dtype = None,
-    backend: flags.Backend = None,
-    threads: flags.Threads = None,
-    loading: flags.Loading = flags.LoadMode.auto,
-    mmap: Annotated[int | None, Option("--mmap", min=0, max=1, help="0 is -lm none, and 1 is -lm mmap.")] = None,
-    no_mmap: flags.NoMmap = False,
-    _flash: flags.Flash = flags.FlashAttention.on,
-    _jinja: flags.Jinja = False,
 ) -> None:
     """Answer a prompt, or chat."""
     prompts = [*(prompts or []), *([files.read_text(file, MAX_PROMPT_BYTES)] if file else [])]
     if conversation and len(prompts) > 1:
         raise InvalidValueError(f"-cnv goes on from one prompt, and there are {len(prompts)}")
-    place = flags.place(device, layers)
-    driver.begin_starting(place)
-    import torch
-
+    load_options = loading.load_options()
     from tilewave.cli.chat import Chat, piped, typed
-    from tilewave.loading import load
+    from tilewave.loading import load_with
 
-    if threads:
-        torch.set_num_threads(threads)
     started = time.perf_counter()
-    loaded = load(
-        model,
-        device=place,
-        dtype=dtype,
-        k_format=k_format,
-        v_format=v_format,
-        context=context or None,
-        backend=backend,
-        mmap=flags.mapped(loading, no_mmap) if mmap is None or no_mmap else bool(mmap),
-        step_tokens=flags.step_tokens(batch, ubatch),
-    )
+    loaded = load_with(model, load_options)
     templated = loaded.has_chat_template and not raw
     load_seconds = time.perf_counter() - started
     if not raw and not templated:
         note("This model has no chat template, so the text is continued as it is.")
 
-    options: dict[str, Any] = {
-        "max_new_tokens": loaded.context if predict < 0 else predict,
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-        "min_p": min_p,
-        "repetition_penalty": repetition_penalty,
-        "presence_penalty": presence_penalty,
-        "frequency_penalty": frequency_penalty,
-        "seed": None if seed < 0 else seed,
-    }
+    most_tokens = loaded.context if predict < 0 else predict
+    options = sampling.given() | {"max_new_tokens": most_tokens, "seed": None if seed < 0 else seed}
     chat = Chat(loaded, system, templated, options)
     if len(prompts) > 1:
         chat.answer_all(prompts)

@@ -1,43 +1,70 @@
-"""The few shapes that steps are padded to, which bounds both plans and graphs."""
+"""The few shapes that steps are padded to, which bounds both plans and CUDA graphs."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from typing import NamedTuple
 
 from tilewave.layers.cache import PAGE_SIZE
 from tilewave.runtime.launch import ceil_div
 
-# Past 128 the products work in tiles of 128 rows, and a part of one takes no less time.
+# Past 128 the matmuls work in tiles of 128 rows, and a part of one takes no less time.
 _TOKENS = (1, 2, 4, 8, 16, 32, 48, 64, 96, *range(128, 1024, 128), *range(1024, 2049, 256))
-_LEAST_KEYS = 256  # which attention does not split
+_LARGE_BUCKET = 512
+# The keys that block tables hold, short of the whole context. Attention chooses its tiles and splits by them.
+NARROW_KEYS = 256  # which it does not split
+_DECODE_KEYS = (NARROW_KEYS, 1024, 4096, 16384)
+
+
+class StepSize(NamedTuple):
+    tokens: int
+    sequences: int
+    keys: int  # of the longest sequence
+    query_len: int  # 1 if each sequence has one token; more, the most that one has with its draft; 0 with a prompt
 
 
 class Shape(NamedTuple):
     tokens: int
     sequences: int
     pages: int  # the block table's width
-    decodes: bool  # each sequence has one token
+    query_len: int
+
+    @property
+    def logit_rows(self) -> int:
+        return self.tokens if self.query_len else self.sequences
 
 
-def exact(tokens: int, sequences: int, keys: int) -> Shape:
-    return Shape(tokens, sequences, ceil_div(keys, PAGE_SIZE), tokens == sequences)
+def exact(size: StepSize) -> Shape:
+    return Shape(size.tokens, size.sequences, ceil_div(size.keys, PAGE_SIZE), size.query_len)
 
 
-def padded(tokens: int, sequences: int, keys: int) -> Shape:
-    pages = _times_four(_LEAST_KEYS, keys) // PAGE_SIZE
-    if tokens == sequences:
-        return Shape(_token_bucket(tokens), _token_bucket(tokens), pages, True)
-    return Shape(_token_bucket(tokens), _times_four(1, sequences), pages, False)
+def padded(size: StepSize, most_sequences: int, most_pages: int) -> Shape:
+    tokens, sequences, keys, query_len = size
+    rows = at_least(sequences) if query_len else min(_power_of_four(sequences), at_least(most_sequences))
+    pages = next((width for width in widths(query_len, most_pages) if width * PAGE_SIZE >= keys), most_pages)
+    return Shape(at_least(tokens), rows, pages, query_len)
 
 
-def token_buckets(most: int) -> list[int]:
-    return sorted({min(count, most) for count in _TOKENS})
+def widths(query_len: int, most_pages: int) -> list[int]:
+    narrower = (keys // PAGE_SIZE for keys in (_DECODE_KEYS if query_len else (NARROW_KEYS,)))
+    return [*(width for width in narrower if width < most_pages), most_pages]
 
 
-def _token_bucket(tokens: int) -> int:
-    return _TOKENS[bisect_left(_TOKENS, tokens)] if tokens <= _TOKENS[-1] else ceil_div(tokens, 512) * 512
+def up_to(most: int) -> list[int]:
+    """A count of tokens in each bucket."""
+    return sorted({min(count, most) for count in (*_TOKENS, *range(_TOKENS[-1], most + _LARGE_BUCKET, _LARGE_BUCKET))})
 
 
-def _times_four(size: int, least: int) -> int:
+def at_least(tokens: int) -> int:
+    return _TOKENS[bisect_left(_TOKENS, tokens)] if tokens <= _TOKENS[-1] else tokens + -tokens % _LARGE_BUCKET
+
+
+def at_most(tokens: int) -> int:
+    return (
+        _TOKENS[max(bisect_right(_TOKENS, tokens) - 1, 0)] if tokens <= _TOKENS[-1] else tokens - tokens % _LARGE_BUCKET
+    )
+
+
+def _power_of_four(least: int) -> int:
+    size = 1
     while size < least:
         size *= 4
     return size

@@ -1,156 +1,184 @@
-"""The engine: requests go in, and each step gives events. One thread drives it."""
+"""The engine: requests go in, and each step gives events. One thread at a time drives it."""
 
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from tilewave.engine.logprobs import StepLogprobs
 from tilewave.engine.request import Chunk, Event, Request
-from tilewave.engine.runner import Runner
-from tilewave.engine.sampler import Sampler
+from tilewave.engine.runner import Drafter, Runner
+from tilewave.engine.sampler import LogitRow, Sampler, logit_rows
 from tilewave.engine.scheduler import Scheduler
+from tilewave.engine.step import QueuedStep
 from tilewave.errors import InvalidValueError, NumericalError, OutOfMemoryError
-from tilewave.layers.cache import PAGE_SIZE
 from tilewave.ops.sample.problem import NOT_FINITE
+from tilewave.runtime import memory
 from tilewave.runtime.dispatch import portable
-from tilewave.runtime.memory import allocating
-
-
-class _Step(NamedTuple):
-    """A step that is under way on the device."""
-
-    chunks: list[Chunk]
-    tokens: Tensor | None  # on the host, once `wait` has returned
-    logits: dict[int, Tensor]
-    logprobs: StepLogprobs | None
-    errors: dict[int, Exception]  # by row, of those that failed alone
-    wait: Callable[[], None]
+from tilewave.runtime.transfers import download
 
 
 class Engine:
-    def __init__(self, runner: Runner, *, prefix_cache: bool = True) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        *,
+        prefix_cache: bool = True,
+        suppressed_tokens: Collection[int] = (),
+        drafter: Drafter | None = None,
+    ) -> None:
         self.runner = runner
-        self._scheduler = Scheduler(runner, prefix_cache)
-        self._sampler = Sampler(runner.vocabulary, runner.device, portable(runner.backend))
-        self._under_way: _Step | None = None
+        self.scheduler = Scheduler(runner.limits, runner.cache_manager(prefix_cache))
+        self._sampler = Sampler(runner.vocabulary, runner.table, suppressed_tokens, portable(runner.backend))
+        self._drafter = drafter
+        self._under_way: QueuedStep | None = None
 
     @property
     def busy(self) -> bool:
-        return self._under_way is not None or self._scheduler.has_work
+        return self._under_way is not None or self.scheduler.has_work
 
     @property
-    def pages_in_use(self) -> int:
-        return sum(store.pool.size - store.pool.available for store in self._scheduler.stores)
+    def blocks_in_use(self) -> int:
+        return self.scheduler.cache.blocks_in_use if self.scheduler.cache else 0
 
     def add(self, request: Request) -> None:
-        self._scheduler.add(request)
+        self.scheduler.add(request)
 
     def abort(self, request: Request) -> None:
         """End a request. What it has computed stays in the prefix cache."""
         if request.finish_reason is None:
             request.finish_reason = "abort"
-            self._scheduler.remove(request)
+            self.scheduler.remove(request)
 
     def step(self) -> list[Event]:
         """Queue the next step, and report on the last. Where the runner does not run ahead, they are the same one."""
-        chunks, too_long = self._scheduler.schedule()
-        events = [self._fail(request, self._no_room(request)) for request in too_long]
+        chunks, unfit = self.scheduler.schedule(), self.scheduler.unfit
+        events = [self._fail(request, self._no_room(request)) for request in unfit]
+        unfit.clear()
         try:
-            step = self._launch(chunks) if chunks else None
+            step = self._try_to_launch(chunks) if chunks else None
             if self.runner.runs_ahead:
                 step, self._under_way = self._under_way, step
             if step:
                 step.wait()
-        except BaseException as error:  # the cache now lacks what the running requests count on
-            return events + self._fail_running(error, chunks)
-        return events + self._report(step) if step else events
+        except BaseException as error:  # the KV cache now lacks what the running requests count on
+            return events + self._fail_running(error)
+        return [*events, *self._report(step)] if step else events
+
+    def _try_to_launch(self, chunks: list[Chunk]) -> QueuedStep | None:
+        try:
+            return self._launch(chunks)
+        except (RuntimeError, MemoryError) as error:
+            if not memory.is_exhaustion(error):
+                raise
+        self.scheduler.ran_out_of_memory(chunks)  # out here, since the error's traceback holds the step's tensors
+        return None
 
     @torch.inference_mode()
-    def _launch(self, chunks: list[Chunk]) -> _Step:
-        runner, tokens, logprobs, errors = self.runner, None, None, {}
-        with allocating("a pass of the model", 0, runner.device, "use fewer or shorter prompts"):
-            settings = self._sampler.settings(chunks) if any(chunk.samples for chunk in chunks) else None
-            logits = runner.run(chunks)
-            if settings is not None:
-                sampled = runner.sampled[: len(chunks)]
-                logprobs = StepLogprobs(logits.last, chunks)
-                errors = self._apply_grammars(logits.last, chunks)
-                self._sampler(logits.last, chunks, settings, sampled)
-                logprobs.choose(sampled)
-                tokens = sampled.to("cpu", non_blocking=sampled.is_cuda, copy=True)
-        for row, chunk in enumerate(chunks):
-            chunk.request.awaited += chunk.samples
-            chunk.request.row = row
-        if runner.device.type != "cuda":
-            return _Step(chunks, tokens, logits.kept, logprobs, errors, lambda: None)
-        ended = torch.cuda.current_stream(runner.device).record_event()
-        return _Step(chunks, tokens, logits.kept, logprobs, errors, ended.synchronize)
+    def _launch(self, chunks: list[Chunk]) -> QueuedStep:
+        runner, warm_up_seconds = self.runner, self.runner.warm_up_seconds
+        step = QueuedStep(chunks, runner.device)
+        rows = logit_rows(chunks) if any(chunk.samples for chunk in chunks) else []
+        settings = self._sampler.settings(rows) if rows else None
+        logits, step.logits = runner.run(chunks)
+        if settings is not None:
+            self._sample(step, rows, logits, settings)
+        step.end()
+        step.is_typical = runner.warm_up_seconds == warm_up_seconds
+        for chunk in chunks:
+            chunk.request.in_flight += chunk.samples + chunk.drafts
+        return step
 
-    def _apply_grammars(self, logits: Tensor, chunks: list[Chunk]) -> dict[int, Exception]:
+    def _sample(self, step: QueuedStep, rows: list[LogitRow], logits: Tensor, settings: Tensor) -> None:
+        """Sample after every draft as if it were right, accept those that match, and draft again."""
+        runner, sampled = self.runner, self.runner.sampled[: len(rows)]
+        asking = ((index, row.chunk.request.top_logprobs) for index, row in enumerate(rows) if row.chunk.samples)
+        if top_counts := {index: count for index, count in asking if count is not None}:
+            step.logprobs = StepLogprobs(logits, top_counts)
+        self._apply_grammars(step, rows, logits)
+        self._sampler(logits, step.chunks, settings, sampled)
+        step.sampled = download(sampled)
+        counts = runner.advance()
+        if len(rows) > len(step.chunks):
+            step.counts = download(counts)
+        self._sampler.penalties.count(sampled, counts)
+        if step.logprobs:
+            step.logprobs.choose(sampled)
+        if self._drafter:
+            self._drafter.propose(step.chunks, runner.table)
+
+    def _apply_grammars(self, step: QueuedStep, rows: Sequence[LogitRow], logits: Tensor) -> None:
         """A grammar needs the last step's token. This step's pass is already queued, so the device does not idle."""
-        allowed, errors = {}, dict[int, Exception]()
-        for row, (request, _, _, samples) in enumerate(chunks):
-            if not samples or request.grammar is None:
+        allowed, unreported = {}, None
+        for index, (chunk, _) in enumerate(rows):
+            request = chunk.request
+            if not chunk.samples or request.grammar is None:
                 continue
             new = request.tokens[request.prompt_length + request.grammar.seen :]
-            if request.awaited and self._under_way and self._under_way.tokens is not None:
+            if request.in_flight and self._under_way:
                 self._under_way.wait()
-                new.append(max(int(self._under_way.tokens[request.row]), 0))
+                unreported = unreported or self._under_way.new_tokens()
+                new += [max(token, 0) for token in unreported[request][1]]
             try:
-                allowed[row] = request.grammar.allowed(new)
+                allowed[index] = request.grammar.allowed(new)
             except InvalidValueError as error:
-                errors[row] = error
+                step.errors[request] = error
         if allowed:
             self._sampler.forbid(logits, allowed)
-        return errors
 
-    def _report(self, step: _Step) -> list[Event]:
-        events, now = [], time.perf_counter()
-        tokens = [] if step.tokens is None else step.tokens.tolist()
-        for row, (request, start, _, samples) in enumerate(step.chunks):
+    def _report(self, step: QueuedStep) -> Iterator[Event]:
+        now, new_tokens = time.perf_counter(), step.new_tokens()
+        self.scheduler.pacing.ran()
+        if step.has_prompt and step.is_typical:
+            self.scheduler.pacing.measured(step.tokens, step.seconds())
+        for index, chunk in enumerate(step.chunks):
+            request, logits = chunk.request, step.logits.get(index)
             if request.finish_reason:  # it ended while this step was under way
                 continue
-            request.awaited -= samples
-            logits = step.logits.get(row)
-            if row in step.errors:
-                events.append(self._fail(request, step.errors[row]))
-            elif (samples and tokens[row] == NOT_FINITE) or (logits is not None and not logits.isfinite().all()):
-                events.append(self._fail(request, self._not_finite()))
-            elif samples:
-                text = request.append(tokens[row])
-                scored = step.logprobs.of(row) if step.logprobs else None
-                events.append(
-                    Event(request, now, tokens[row], text, request.finish_reason, logits, start, None, scored)
-                )
+            first_row, tokens = new_tokens.get(request, (0, []))
+            if request in step.errors:
+                yield self._fail(request, step.errors[request])
+                continue
+            if logits is not None and not logits.isfinite().all():
+                yield self._fail(request, self._not_finite())
+                continue
+            if not chunk.samples:
+                yield from [Event(request, now, logits=logits, position=chunk.start)] if logits is not None else ()
+                continue
+            self.scheduler.settle(chunk, len(tokens))
+            request.drafted_tokens += chunk.drafts
+            request.accepted_tokens += len(tokens) - 1
+            for row, token in enumerate(tokens, first_row):
+                if token == NOT_FINITE:
+                    yield self._fail(request, self._not_finite())
+                    break
+                text, logprobs = request.append(token), step.logprobs.of(row) if step.logprobs else None
+                yield Event(request, now, token, text, request.finish_reason, logits, chunk.start, None, logprobs)
                 if request.finish_reason:
-                    self._scheduler.remove(request)
-            elif logits is not None:
-                events.append(Event(request, now, logits=logits, position=start))
-        return events
+                    self.scheduler.remove(request)
+                    break
 
     def _fail(self, request: Request, error: BaseException) -> Event:
         request.finish_reason = "error"
-        self._scheduler.remove(request)
+        self.scheduler.remove(request)
         return Event(request, time.perf_counter(), finish_reason="error", error=error)
 
-    def _fail_running(self, error: BaseException, chunks: list[Chunk]) -> list[Event]:
-        lost = [chunk.request for chunk in chunks + (self._under_way.chunks if self._under_way else [])]
+    def _fail_running(self, error: BaseException) -> list[Event]:
         self._under_way = None
-        requests = dict.fromkeys(self._scheduler.running + lost)
-        events = [self._fail(request, error) for request in requests if not request.finish_reason]
-        for store in self._scheduler.stores:
-            store.pool.withdraw_all()
+        preempted = [request for request in self.scheduler.waiting if request.in_flight]  # whose token is lost too
+        events = [self._fail(request, error) for request in self.scheduler.running + preempted]
+        if self.scheduler.cache:
+            self.scheduler.cache.forget_all()
         return events
 
     def _no_room(self, request: Request) -> OutOfMemoryError:
-        room = self._scheduler.stores[0].pool.size * PAGE_SIZE
-        return OutOfMemoryError(
-            f"out of memory on {self.runner.device}: a sequence needs a cache of {request.length} tokens, and there is "
-            f"room for {room}; use a shorter prompt, a q8_0 cache or more cache_tokens"
-        )
+        cache, cause = self.scheduler.cache, f"a sequence of {request.length} tokens does not fit in what is free now"
+        advice = "shorten the prompt, or stop other programs that use the device"
+        if cache and request.length > cache.most_tokens:
+            cause = f"a sequence needs a KV cache of {request.length} tokens, and there is room for {cache.most_tokens}"
+            advice = "shorten the prompt, use a q8_0 KV cache, or raise cache_tokens or gpu_memory if they are set"
+        return OutOfMemoryError(f"out of memory on {self.runner.device}: {cause}; {advice}")
 
     def _not_finite(self) -> NumericalError:
         cause = "the weights are probably damaged, and hold NaN or infinity"

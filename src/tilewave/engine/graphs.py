@@ -1,7 +1,8 @@
-"""Captured steps, so that the host launches one graph in place of hundreds of kernels."""
+"""CUDA graphs of steps, so that the host launches one graph in place of hundreds of kernels."""
 
 import gc
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from queue import SimpleQueue
 
 import torch
 
-_MOST_GRAPHS = 512
+_MOST_GRAPHS = 256
 _capturing = threading.Lock()  # PyTorch allows one capture at a time in a process
 
 
@@ -19,22 +20,35 @@ class Graphs:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+        self._graphs: OrderedDict[Hashable, list[torch.cuda.CUDAGraph]] = OrderedDict()  # the least recently used first
         self._pool = torch.cuda.graph_pool_handle()
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._graphs
 
-    def replay(self, key: Hashable) -> None:
-        self._graphs[key].replay()
+    def __len__(self) -> int:
+        return len(self._graphs)
 
-    def capture(self, key: Hashable, step: Callable[[], object]) -> None:
-        if len(self._graphs) >= _MOST_GRAPHS:
-            self.clear()
-        captured: Future[torch.cuda.CUDAGraph] = Future()
-        with _capturing:
-            _capturing_thread().put((captured, partial(self._record, step)))
-            self._graphs[key] = captured.result()
+    def replay(self, key: Hashable, part: int = 0) -> None:
+        self._graphs[key][part].replay()
+        self._graphs.move_to_end(key)
+
+    def capture(self, key: Hashable, *parts: Callable[[], object]) -> None:
+        """A later part may read an earlier one's tensors, if no other key is replayed between them."""
+        graphs = []
+        try:
+            for part in parts:
+                captured: Future[torch.cuda.CUDAGraph] = Future()
+                with _capturing:
+                    _capturing_thread().put((captured, partial(self._record, part)))
+                    graphs.append(captured.result())
+        except BaseException:
+            if not self._graphs:  # a pool cannot be used again once its last graph is gone
+                self._pool = torch.cuda.graph_pool_handle()
+            raise
+        self._graphs[key] = graphs
+        if len(self._graphs) > _MOST_GRAPHS:
+            self._graphs.popitem(last=False)
 
     def clear(self) -> None:
         torch.cuda.current_stream(self._device).synchronize()

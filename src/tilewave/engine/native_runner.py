@@ -1,137 +1,185 @@
-"""Runs steps on tilewave's own decoder, over a paged cache. On a GPU, each shape of step is captured as a graph."""
+"""Runs steps on tilewave's own decoder, over a paged KV cache. On a GPU, each shape of step is a CUDA graph."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from tilewave.engine import buckets
-from tilewave.engine.buckets import Shape
-from tilewave.engine.caches import Caches
+from tilewave.engine import buckets, device_memory
+from tilewave.engine.buckets import Shape, StepSize
 from tilewave.engine.graphs import Graphs
-from tilewave.engine.inputs import Inputs, select_rows
+from tilewave.engine.inputs import Inputs
+from tilewave.engine.kv_cache.budget import Budget, least_sizes
+from tilewave.engine.kv_cache.manager import CacheManager
+from tilewave.engine.kv_cache.memory import CacheMemory
+from tilewave.engine.limits import Limits
 from tilewave.engine.request import Chunk
-from tilewave.engine.runner import Limits, Logits, Pool
-from tilewave.errors import OutOfMemoryError
+from tilewave.engine.runner import Logits, sequence_table
+from tilewave.layers.batch import Commit
 from tilewave.layers.cache import PAGE_SIZE, CacheFormat
 from tilewave.layers.decoder import Decoder
 from tilewave.ops.attention import paged_attention
 from tilewave.ops.norm import rms_norm
+from tilewave.runtime import memory
 from tilewave.runtime.dispatch import explain, portable
 from tilewave.runtime.launch import ceil_div
 
 
 class NativeRunner:
+    """It begins with the least KV cache, so that the largest step can be measured before `settle` sets the budget."""
+
     def __init__(self, decoder: Decoder, format: CacheFormat, limits: Limits) -> None:
         self.device = decoder.device
         self.dtype = decoder.dtype
         self.vocabulary = decoder.config.vocab_size
         self.backend = decoder.backend
         self.runs_ahead = self.pads = self.device.type == "cuda"
-        self.warm_up_seconds = 0.0
         self.decoder = decoder
-        self._format = format
-        self.limits = limits
-        self.caches = Caches(decoder.cache_specs, format, limits, self.dtype, self.device)
-        self.layout = self.caches.layout
-        self._logits = torch.empty(0, self.vocabulary, dtype=torch.float32, device=self.device)
-        self._make_inputs()
-        # PyTorch's experts and recurrences read their indices on the host, which no graph can hold.
+        self.format = format
+        self._reserved_before = memory.reserved(self.device)
+        self.caches = CacheMemory(decoder.cache_specs, format, limits, self.dtype, self.device)
+        self.limits = limits = replace(
+            limits,
+            sequences=device_memory.most_sequences(self.caches, limits, self.vocabulary),
+            drafts=0 if self.caches.varying_rotary else limits.drafts,  # whose frequencies the host must know
+        )
+        for pool, size in least_sizes(self.caches).items():
+            self.caches.resize(pool, size)
+        self.budget: Budget | None = None
+        self.table = sequence_table(limits, self.device)
+
+        self._most_pages = ceil_div(min(limits.context, limits.cache_tokens or limits.context), PAGE_SIZE)
+        sequences = buckets.at_least(limits.sequences)
+        rows = max(sequences, buckets.at_least(limits.verified_tokens))
+        largest = Shape(max(buckets.at_least(limits.step_tokens), rows), sequences, self._most_pages, 0)
+        self._inputs = Inputs(largest, self.table, self.caches, portable(self.backend))
+        self.sampled = torch.zeros(rows, dtype=torch.int32, device=self.device)
+        self._counts = torch.zeros(sequences, dtype=torch.int32, device=self.device)
+        self._shape = largest  # of the last step
+        self._commits: list[Commit] = []
+
+        # PyTorch's experts and recurrences read their indices on the host, which no CUDA graph can hold.
         captures = self.device.type == "cuda" and (decoder.is_dense or self._backend_of_kernels() != "torch")
-        self._graphs = Graphs(self.device) if captures else None
+        self.graphs = Graphs(self.device) if captures else None
+        self._logits = torch.empty(rows if captures else 0, self.vocabulary, dtype=torch.float32, device=self.device)
+        self._captured_moves = self.caches.moves
+        self._capturing_seconds = 0.0
+
+    @property
+    def warm_up_seconds(self) -> float:
+        return self._capturing_seconds + self.caches.resizing_seconds
 
     def attention_backend(self) -> str:
         if not self.caches.paged:
             return self._backend_of_kernels()
         cache, table = next(iter(self.caches.paged.values())), self.sampled[:1]
-        q = torch.empty(1, cache.spec.heads, cache.spec.head_size, dtype=self._format.dtype, device=self.device)
+        q = torch.empty(1, cache.spec.heads, cache.spec.head_size, dtype=self.format.dtype, device=self.device)
         return explain(paged_attention, q, cache.k, cache.v, table[None], table, backend=self.backend).backend
 
-    def grow(self, pool: Pool, count: int) -> int:
-        if count > self.caches.counts[pool] and (grown := self.caches.grown_count(pool, count)):
-            with self._warming_up(), torch.inference_mode(), suppress(OutOfMemoryError):
-                if self._graphs:
-                    self._graphs.clear()
-                self.caches.resize(pool, grown)
-                sampled = self.sampled
-                self._make_inputs()
-                self.sampled.copy_(sampled)
-                torch.cuda.empty_cache()  # the old pages, which nothing else would fit in
-        return self.caches.counts[pool]
+    def cache_bytes(self) -> int:
+        """What is left for the KV cache, beside the CUDA graphs that are captured by now."""
+        taken = memory.reserved(self.device) - self._reserved_before
+        return device_memory.for_cache(self.caches, self.limits, self.decoder.config, taken, bool(self.graphs))
 
-    def copy_state(self, source: int | None, target: int) -> None:
-        self.caches.copy_state(source, target)
+    def settle(self) -> Budget:
+        if self.budget is None:
+            self.budget = Budget.settle(self.caches, self.limits, self.cache_bytes())
+            for pool, size in self.budget.first.items():
+                if size > self.caches.sizes[pool]:
+                    self.caches.resize(pool, size)
+        return self.budget
 
-    def shape(self, tokens: int, sequences: int, keys: int) -> Shape:
-        """That of a step with these counts, whose longest sequence has `keys`."""
-        shape = (buckets.padded if self.pads else buckets.exact)(tokens, sequences, keys)
-        return shape._replace(pages=min(shape.pages, self._widest_table))
+    def cache_manager(self, prefix_cache: bool) -> CacheManager:
+        return CacheManager(self.caches, self.settle(), prefix_cache)
+
+    def shape(self, size: StepSize) -> Shape:
+        return buckets.padded(size, self.limits.sequences, self._most_pages) if self.pads else buckets.exact(size)
 
     def capture(self, shapes: Iterable[Shape]) -> None:
         """The largest go first, so that the others fit in their memory."""
-        for shape in sorted(shapes, reverse=True):
-            self._hold_logits(shape)
-            if self._graphs and shape not in self._graphs:
-                with self._warming_up():
-                    self._graphs.capture(shape, partial(self.forward, shape))
+        if self.graphs is None:
+            return
+        started = time.perf_counter()
+        try:
+            if self._captured_moves != self.caches.moves:
+                self._captured_moves = self.caches.moves
+                self.graphs.clear()
+            for shape in sorted(shapes, reverse=True):
+                if shape not in self.graphs:
+                    counts = self._counts[: shape.sequences]
+                    commits = [partial(self._commit, counts)] if self._has_commit(shape) else []
+                    self.graphs.capture(shape, partial(self._forward_to_buffer, shape), *commits)
+        finally:
+            self._capturing_seconds += time.perf_counter() - started
 
     def run(self, chunks: Sequence[Chunk]) -> Logits:
         counts = [chunk.end - chunk.start for chunk in chunks]
-        shape = self.shape(sum(counts), len(chunks), max(chunk.end for chunk in chunks))
-        keeping = [row for row, chunk in enumerate(chunks) if chunk.request.keep_logits]
+        tokens, drafts = sum(counts), sum(chunk.drafts for chunk in chunks)
+        query_len = max(counts) if tokens == len(chunks) + drafts else 0
+        shape = self._shape = self.shape(StepSize(tokens, len(chunks), max(chunk.end for chunk in chunks), query_len))
+        keeping = [index for index, chunk in enumerate(chunks) if chunk.request.keep_logits]
         self._inputs.upload(chunks, shape)
-        if self._graphs and (shape.decodes or not keeping):
-            if shape not in self._graphs:
-                self.capture([shape])
-            self._graphs.replay(shape)
+        if self.graphs is not None and (query_len or not keeping):
+            if shape not in self.graphs or self._captured_moves != self.caches.moves:
+                # With the wider ones too, so that none is missing when these sequences grow.
+                widths = buckets.widths(query_len, self._most_pages)
+                self.capture(shape._replace(pages=width) for width in widths if width >= shape.pages)
+            self.graphs.replay(shape)
+            logits = self._logits
         else:
-            hidden = self.forward(shape)
+            hidden, logits = self._forward(shape)
         kept: dict[int, Tensor] = {}
         if keeping:
-            every = self._logits if shape.decodes else self.decoder.logits(hidden)
-            own = every[: sum(counts)].split(counts)
-            kept = {row: own[row].to(torch.float32, copy=True) for row in keeping}
-        return Logits(self._logits[: len(chunks)], kept)
+            by_chunk = (logits if query_len else self.decoder.logits(hidden))[:tokens].split(counts)
+            kept = {index: by_chunk[index].to(torch.float32, copy=True) for index in keeping}
+        return Logits(logits[: len(chunks) + drafts].float(), kept)
 
-    def forward(self, shape: Shape) -> Tensor:
-        """Run the uploaded step, leave each sequence's logits in their buffer, and return all the hidden states."""
-        self._hold_logits(shape)
+    def advance(self) -> Tensor:
+        shape = self._shape
+        counts = self._counts[: shape.sequences]
+        self._inputs.advance(shape, self.sampled, counts)
+        if self.graphs is None:
+            self._commit(counts)
+        elif self._has_commit(shape):
+            self.graphs.replay(shape, 1)
+        return counts
+
+    def rehearse(self, shape: Shape, layers: Sequence[int]) -> None:
+        """Call every op of a step with only these layers, in a dry run."""
+        decoder, caches = self.decoder, self.caches.of_layers
+        self.decoder = replace(decoder, blocks=[decoder.blocks[layer] for layer in layers])
+        self.caches.of_layers, self._shape = [caches[layer] for layer in layers], shape
+        self._forward(shape)
+        self.advance()
+        self.decoder, self.caches.of_layers = decoder, caches
+
+    def _forward(self, shape: Shape) -> tuple[Tensor, Tensor]:
+        """Run the uploaded step. Returns all the hidden states, and the logits that are sampled from."""
         batch = self._inputs.batch(shape)
         hidden = self.decoder(batch, self.caches.of_layers)
-        last = hidden if batch.logit_rows is None else select_rows(hidden, batch.logit_rows)
-        self._logits[: shape.sequences].copy_(self.decoder.logits(last))
-        return hidden
+        self._commits = batch.commits
+        last = hidden if batch.logit_rows is None else _select_rows(hidden, batch.logit_rows)
+        return hidden, self.decoder.logits(last)
 
-    def _hold_logits(self, shape: Shape) -> None:
-        if shape.sequences > len(self._logits):
-            # A graph keeps the buffer's address, so on a GPU it has its full size from the start.
-            rows = self._largest_shape().sequences if self.pads else shape.sequences
-            self._logits = torch.empty(rows, self.vocabulary, dtype=torch.float32, device=self.device)
+    def _forward_to_buffer(self, shape: Shape) -> None:
+        self._logits[: shape.logit_rows].copy_(self._forward(shape)[1])
 
-    def _largest_shape(self) -> Shape:
-        limits = self.limits
-        tokens = buckets.padded(limits.step_tokens, 1, 1).tokens
-        decoding, mixed = (buckets.padded(limits.sequences + more, limits.sequences, 1) for more in (0, 1))
-        sequences = max(decoding.sequences, mixed.sequences)
-        return Shape(tokens, sequences, self._widest_table, False)
+    def _has_commit(self, shape: Shape) -> bool:
+        return shape.query_len > 1 and "states" in self.caches.sizes
 
-    @torch.inference_mode()
-    def _make_inputs(self) -> None:
-        self._widest_table = min(self.caches.counts["pages"], ceil_div(self.limits.context, PAGE_SIZE))
-        self._inputs = Inputs(self._largest_shape(), self.layout, self.device)
-        self.sampled: Tensor = self._inputs.sampled
+    def _commit(self, counts: Tensor) -> None:
+        commits, self._commits = self._commits, []
+        for commit in commits:
+            commit(kept=counts)
 
     def _backend_of_kernels(self) -> str:
         x = torch.empty(1, 16, dtype=self.dtype, device=self.device)
         return explain(rms_norm, x, None, 1.0, backend=portable(self.backend)).backend
 
-    @contextmanager
-    def _warming_up(self) -> Iterator[None]:
-        started = time.perf_counter()
-        try:
-            yield
-        finally:
-            self.warm_up_seconds += time.perf_counter() - started
+
+def _select_rows(source: Tensor, rows: Tensor) -> Tensor:
+    """On the meta device, `index_select` would spend seconds importing PyTorch's compiler."""
+    return source.new_empty(len(rows), *source.shape[1:]) if source.is_meta else source.index_select(0, rows)

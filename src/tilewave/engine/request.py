@@ -1,102 +1,94 @@
 """A sequence in the engine, and what the engine says about it."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from tilewave.engine.detokenizer import Detokenizer
 from tilewave.engine.grammar import Grammar
-from tilewave.engine.reply import Reply
-from tilewave.runtime.arguments import integer, number, positive
+from tilewave.engine.sampling_options import SamplingOptions
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """The penalties come first, and then the temperature, top-k, top-p and min-p, as in transformers."""
-
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    seed: int | None = None
-    repeat: int = 0  # of the same prompt and seed within one batch; each gets another reply
-
-    def __post_init__(self) -> None:
-        number("temperature", self.temperature, least=0)
-        integer("top_k", self.top_k, least=0)
-        number("top_p", self.top_p, least=0, most=1)
-        number("min_p", self.min_p, least=0, most=1)
-        positive("repetition_penalty", self.repetition_penalty)
-        number("presence_penalty", self.presence_penalty)
-        number("frequency_penalty", self.frequency_penalty)
-        if self.seed is not None:
-            integer("seed", self.seed, least=0, most=2**63)
-
-    @property
-    def penalizes(self) -> bool:
-        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
-
-
 @dataclass(eq=False)
 class Request:
-    """With no `sampling` it generates nothing: its client may append tokens, and ends it by aborting."""
+    """It may want a reply, logits, or both. With no `sampling` its client may append tokens, and aborts it."""
 
     tokens: list[int]  # the prompt, and then the reply as far as the host knows it
-    sampling: Sampling | None = None
-    max_new_tokens: int = 0
+    sampling: SamplingOptions | None = None
     stop_tokens: frozenset[int] = frozenset()
-    reply: Reply | None = None
+    detokenizer: Detokenizer | None = None
     keep_logits: bool = False  # of every token
     grammar: Grammar | None = None
     top_logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one
+    repeat: int = 0  # of the same prompt and seed within one batch; each gets another reply
+    message_ends: Sequence[int] = ()  # positions in the prompt, where checkpoints are most useful
+    cache_salt: bytes = b""  # requests share a prefix only if this is the same
+    writes_prefix_cache: bool = True
 
-    # The rest is the engine's.
+    # The rest is the engine's. While a step with drafts is under way, the host knows only bounds.
     prompt_length: int = field(init=False)
-    computed: int = 0  # tokens that the cache holds, or will once the steps under way end
-    awaited: int = 0  # tokens that a step under way is sampling
-    row: int = 0  # the request's place in the latest such step
-    pages: "array[int]" = field(default_factory=lambda: array("i"))  # which copies into a table at once
-    window_pages: "array[int]" = field(default_factory=lambda: array("i"))  # those before its window are stale
-    state: int = -1  # the slot of its recurrent layers' states
-    digests: list[bytes] = field(default_factory=list)  # of its full pages
-    slot: int = -1  # while it runs, a number that no other running request has
+    confirmed: int = 0  # tokens that the KV cache holds, or will once the steps under way end: at least these,
+    scheduled: int = 0  # and at most these
+    in_flight: int = 0  # the most tokens that the steps under way may add to the reply
+    row: int = -1  # in the sequence table, while it runs
+    is_decoding: bool = False  # whether that row holds its next token
+    pages: "array[int]" = field(default_factory=lambda: array("i"))  # which copies to the step's inputs at once
+    window_pages: "array[int]" = field(default_factory=lambda: array("i"))
+    first_window_page: int = 0  # the place of `window_pages[0]` among all its pages
+    state: int = -1  # the block of its recurrent states
+    block_hashes: list[bytes] = field(default_factory=list)  # of its first full pages
+    published: int = 0  # pages that the prefix cache has been offered
+    checkpoints: Sequence[int] = ()
+    failed_allocations: int = 0  # while it ran alone, since its last token
     cached_tokens: int | None = None  # of the prompt, found in the prefix cache when it first ran
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     finish_reason: FinishReason | None = None
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
 
     @property
+    def reads_prefix_cache(self) -> bool:
+        return self.writes_prefix_cache and not self.keep_logits
+
+    @property
     def length(self) -> int:
-        return len(self.tokens) + self.awaited
+        """The most that it can be once the steps under way end."""
+        return len(self.tokens) + self.in_flight
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
 
     @property
-    def uncomputed(self) -> int:
+    def allowance(self) -> int:
+        """The tokens that further steps can add to the reply, whatever the steps under way do."""
+        return self.sampling.max_new_tokens - self.generated - self.in_flight if self.sampling else 0
+
+    @property
+    def unscheduled(self) -> int:
         """The tokens that steps have yet to take. A reply's last token is never fed back."""
-        if self.sampling and self.generated + self.awaited >= self.max_new_tokens:
-            return 0
-        return self.length - self.computed
+        return 0 if self.sampling and self.allowance <= 0 else self.length - self.scheduled
 
     def append(self, token: int) -> str:
         """Take a sampled token, and decide whether it is the last. Returns the text that is now final."""
+        assert self.sampling
         self.tokens.append(token)
-        text = self.reply.add(token) if self.reply and token not in self.stop_tokens else ""
-        if token in self.stop_tokens or (self.reply and self.reply.stopped):
+        self.failed_allocations = 0
+        detokenizer = self.detokenizer
+        text = detokenizer.add(token) if detokenizer and token not in self.stop_tokens else ""
+        if token in self.stop_tokens or (detokenizer and detokenizer.stopped):
             self.finish_reason = "stop"
-        elif self.generated >= self.max_new_tokens:
+        elif self.generated >= self.sampling.max_new_tokens:
             self.finish_reason = "length"
-        if self.finish_reason and self.reply:
-            text += self.reply.end()
+        if self.finish_reason and detokenizer:
+            text += detokenizer.end()
         return text
 
 
@@ -107,6 +99,9 @@ class Chunk(NamedTuple):
     start: int
     end: int
     samples: bool  # whether it reaches the request's end, and a token is to follow
+    in_table: bool = False  # whether its tokens and its true start are in the sequence table
+    drafts: int = 0  # its last tokens, which may be rejected
+    slack: int = 0  # the drafts of the step before, by which it may start and end earlier
 
 
 class Logprobs(NamedTuple):
@@ -115,7 +110,7 @@ class Logprobs(NamedTuple):
 
 
 class Event(NamedTuple):
-    """What a step did for a request."""
+    """One token of a request's reply, some of its logits, or its failure."""
 
     request: Request
     time: float  # by `time.perf_counter`

@@ -7,9 +7,10 @@ from functools import cached_property
 from typing import Any
 
 from tilewave.checkpoints.tokenizer import Tokenizer
+from tilewave.engine.detokenizer import Detokenizer
 from tilewave.engine.grammar import Grammar, Grammars
-from tilewave.engine.reply import Reply
-from tilewave.engine.request import Request, Sampling
+from tilewave.engine.request import Request
+from tilewave.engine.sampling_options import SamplingOptions
 from tilewave.errors import InvalidTypeError, InvalidValueError
 from tilewave.runtime.arguments import integer
 
@@ -27,25 +28,27 @@ class Requester:
     def requests(
         self,
         prompts: list[list[int]],
-        rules: Sampling,
-        max_new_tokens: int,
-        stop: Any,
+        options: SamplingOptions,
         *,
         grammar: Grammar | None = None,
         decode: Callable[[Sequence[int]], str] | None = None,
     ) -> list[Request]:
-        budget = integer("max_new_tokens", max_new_tokens, least=0)
-        stops = _stop_strings(stop)
+        """`grammar` takes the place of the options' schema."""
+        if grammar is None and options.json_schema is not None:
+            grammar = self.grammars.compile(options.json_schema)
         repeats: Counter[tuple[int, ...]] = Counter()
-        requests = []
+        requests, controls = [], self.tokenizer.control_tokens
         for prompt in prompts:
+            tokens = self.token_ids(self.within_context(prompt, "prompt"), "prompt")
+            room = self._context - len(prompt) + 1  # the last token is not fed back
             request = Request(
-                self.token_ids(self.within_context(prompt, "prompt"), "prompt"),
-                replace(rules, repeat=repeats[tuple(prompt)]),
-                max_new_tokens=min(budget, self._context - len(prompt) + 1),  # the last token is not fed back
+                tokens,
+                replace(options, max_new_tokens=min(options.max_new_tokens, room)),
                 stop_tokens=self.tokenizer.stop_tokens,
-                reply=Reply(decode or self.tokenizer.continuation, stops),
+                detokenizer=Detokenizer(decode or self.tokenizer.continuation, options.stop_strings),
                 grammar=grammar and grammar.copy(),
+                repeat=repeats[tuple(prompt)],
+                message_ends=[position for position, token in enumerate(tokens) if token in controls],
             )
             requests.append(request)
             repeats[tuple(prompt)] += 1
@@ -65,19 +68,11 @@ class Requester:
     def within_context(self, tokens: list[int], name: str) -> list[int]:
         if len(tokens) > self._context:
             raise InvalidValueError(
-                f"{name} has {len(tokens)} tokens, and the context holds {self._context}; shorten it or raise that"
+                f"{name} has {len(tokens)} tokens, and the context holds {self._context}; "
+                f"shorten the {name.replace('token_ids', 'text')}, or raise `context` (-c)"
             )
         return tokens
 
 
 def listed(values: Any) -> Any:
     return values.tolist() if hasattr(values, "tolist") else values
-
-
-def _stop_strings(stop: Any) -> list[str]:
-    stops = [stop] if isinstance(stop, str) else [] if stop is None else stop
-    if not isinstance(stops, list | tuple | set | frozenset) or not all(isinstance(one, str) for one in stops):
-        raise InvalidTypeError(f"stop is {stop!r:.60}; it must be a string or a list of strings")
-    if not all(stops):
-        raise InvalidValueError("stop holds an empty string, which would end every reply at once")
-    return list(stops)

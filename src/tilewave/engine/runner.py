@@ -1,58 +1,54 @@
-"""What the engine needs of a network."""
+"""What the engine needs of a network, and of whatever drafts tokens for it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from tilewave.engine.kv_cache.manager import CacheManager
+from tilewave.engine.limits import Limits
 from tilewave.engine.request import Chunk
-from tilewave.layers.rotary import Rotary
-
-Pool = Literal["pages", "window", "states"]
-
-
-@dataclass(frozen=True)
-class Limits:
-    context: int  # tokens in a sequence
-    step_tokens: int = 2048  # which bounds the activations
-    sequences: int = 256  # that run at once
-    cache_tokens: int | None = None  # None: the cache grows while there is memory
-
-
-class Layout(NamedTuple):
-    """What a network's caches hold of a sequence, beside pages of all its tokens."""
-
-    window: int = 0  # the longest of the layers that keep only a window
-    has_states: bool = False
-    varying_rotary: Rotary | None = None  # if keys depend on the sequence's length
-    is_shareable: bool = True
+from tilewave.ops.prepare import SequenceTable
 
 
 class Logits(NamedTuple):
-    last: Tensor  # float32 [chunks, vocabulary], after each chunk; the next step overwrites it
-    kept: dict[int, Tensor]  # of all the tokens of each chunk, by its row, whose request has `keep_logits`
+    rows: Tensor  # float32 [rows, vocabulary]: one for each chunk and each draft. The next step overwrites it.
+    kept: dict[int, Tensor]  # of all the tokens of each chunk, by its index, whose request has `keep_logits`
 
 
 class Runner(Protocol):
+    """A step is `run`, then the sampler, which fills `sampled`, and then `advance`. All are only queued."""
+
     device: torch.device
     dtype: torch.dtype
     vocabulary: int
     backend: str | None  # as it was asked for
     limits: Limits
-    layout: Layout
     runs_ahead: bool  # whether a step should be queued before the last one's tokens are read
-    sampled: Tensor  # int32 [sequences]: where the engine leaves a step's tokens, for the next step to take
-    warm_up_seconds: float  # spent so far on allocating, compiling and capturing
+    table: SequenceTable
+    sampled: Tensor  # int32: a token for each row of logits
+
+    @property
+    def warm_up_seconds(self) -> float:
+        """Spent so far on growing the KV cache, compiling kernels and capturing CUDA graphs."""
 
     def attention_backend(self) -> str: ...
 
-    def grow(self, pool: Pool, count: int) -> int:
-        """Make a pool hold that many pages or states if it can, and return how many it holds."""
+    def cache_manager(self, prefix_cache: bool) -> CacheManager | None:
+        """None if the network keeps a KV cache of its own."""
 
-    def copy_state(self, source: int | None, target: int) -> None:
-        """Queue a copy of one slot of the states, or of zeros, to another."""
+    def run(self, chunks: Sequence[Chunk]) -> Logits: ...
 
-    def run(self, chunks: Sequence[Chunk]) -> Logits:
-        """Queue a step on the device."""
+    def advance(self) -> Tensor:
+        """Accept drafts, and move the sequence table and the states on. Returns each chunk's count of new tokens."""
+
+
+class Drafter(Protocol):
+    def propose(self, chunks: Sequence[Chunk], table: SequenceTable) -> None:
+        """After a step: queue a guess at what follows each chunk that sampled, into `table.next_tokens[:, 1:]`."""
+
+
+def sequence_table(limits: Limits, device: torch.device) -> SequenceTable:
+    shapes = (limits.sequences,), (limits.sequences, 1 + limits.drafts)
+    return SequenceTable(*(torch.zeros(shape, dtype=torch.int32, device=device) for shape in shapes))

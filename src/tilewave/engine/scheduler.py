@@ -1,123 +1,193 @@
-"""Chooses each step's tokens: first come, first served, with prompts cut into chunks."""
+"""Continuous batching with chunked prefill: chooses each step's tokens."""
 
 import heapq
 from collections import deque
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from tilewave.engine.pages import PagePool
-from tilewave.engine.prefix_cache import PrefixCache
+from tilewave.engine.kv_cache.manager import CacheManager
+from tilewave.engine.limits import Limits
+from tilewave.engine.pacing import Pacing
 from tilewave.engine.request import Chunk, Request
-from tilewave.engine.runner import Runner
-from tilewave.engine.stores import AllPages, States, Store, WindowPages
+from tilewave.layers.cache import PAGE_SIZE
+from tilewave.runtime.launch import ceil_div
+
+MAX_FAILED_ALLOCATIONS = 8  # of a request that runs alone, with no token between them
+
+
+@dataclass
+class _Plan:
+    """The step so far."""
+
+    budget: int  # tokens
+    drafts: int  # for each request
+    chunks: dict[Request, Chunk] = field(default_factory=dict)
 
 
 class Scheduler:
-    """When pages run out, new requests wait, and the newest running ones give up theirs to be recomputed later."""
+    """Requests start in the order of their arrival. Decoding goes first, and a short prompt passes a long one.
 
-    def __init__(self, runner: Runner, prefix_cache: bool) -> None:
-        layout, limits = runner.layout, runner.limits
-        shares = prefix_cache and layout.is_shareable
-        self.stores: list[Store] = [AllPages(PagePool(partial(runner.grow, "pages")))]
-        if layout.has_states:
-            self.stores.append(States(PagePool(partial(runner.grow, "states")), runner.copy_state))
-        if layout.window:
-            pool = PagePool(partial(runner.grow, "window"))
-            self.stores.append(WindowPages(pool, layout.window, limits.step_tokens, pins=shares))
+    When the KV cache is full, new requests wait, and the newest running ones are preempted, to be computed again later.
+    With no `cache`, the runner keeps its own, and takes each prompt whole.
+    """
+
+    def __init__(self, limits: Limits, cache: CacheManager | None) -> None:
+        self.cache = cache
+        self.pacing = Pacing(limits)
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []  # the oldest first
+        self.unfit: list[Request] = []  # that cannot run even alone, and that the engine must fail
         self._limits = limits
-        self._prefixes = PrefixCache(self.stores, layout.varying_rotary) if shares else None
-        self._waiting: deque[Request] = deque()
-        self._running: list[Request] = []  # the oldest first
-        self._free_slots = list(range(limits.sequences))
+        self._free_rows = list(range(limits.sequences))
+        self._is_full = False  # the first waiting request has found no room, and nothing has been released since
 
     @property
     def has_work(self) -> bool:
-        return bool(self._waiting) or any(request.uncomputed for request in self._running)
+        return bool(self.waiting) or any(request.unscheduled for request in self.running)
 
     @property
-    def running(self) -> list[Request]:
-        return list(self._running)
+    def is_stuck(self) -> bool:
+        """Whether requests wait for room that only a client can free."""
+        is_held = all(not request.unscheduled and not request.in_flight for request in self.running)
+        return bool(self.waiting) and bool(self.running) and is_held and not self._may_admit()
 
     def add(self, request: Request) -> None:
-        self._waiting.append(request)
+        self.waiting.append(request)
 
     def remove(self, request: Request) -> None:
-        if request.slot >= 0:
-            self._evict(request)
-        elif request in self._waiting:
-            self._waiting.remove(request)
+        if request.row >= 0:
+            self._release(request, publish=request.finish_reason != "error")
+        elif request in self.waiting:
+            self.waiting.remove(request)
+            self._is_full = False
+        if not self.running and not self.waiting:
+            self.pacing.rested()
 
-    def schedule(self) -> tuple[list[Chunk], list[Request]]:
-        """The next step, and the requests that were dropped because the whole pool could not hold them."""
-        chunks: list[Chunk] = []
-        too_long: list[Request] = []
-        budget = self._limits.step_tokens
-        index = 0
-        while budget and (index < len(self._running) or self._admit(too_long)):
-            request = self._running[index]
-            count = min(request.uncomputed, budget)
-            if count and not (count := self._reserve(request, count)):
-                # The newest gives way. It can come back no sooner than the next step, when its awaited token is known.
-                newest = self._running[-1]
-                self._evict(newest)
-                self._waiting.appendleft(newest)
-                if newest is request:
-                    break
-                continue
-            if count:
-                chunks.append(self._take(request, count))
-                budget -= count
-            index += 1
-        return chunks, too_long
+    def schedule(self) -> list[Chunk]:
+        if self.cache:
+            self.cache.begin_step()
+        decoding = [request for request in self.running if request.is_decoding]
+        prompts = [request for request in self.running if not request.is_decoding and request.unscheduled]
+        budget = self.pacing.step_tokens(len(decoding)) if self.cache else self._limits.step_tokens
+        plan = _Plan(budget, 0 if prompts else self._drafts(len(decoding), budget))
+        for request in decoding:
+            self._take(request, plan)
+        if not plan.drafts:
+            self._take_prompts(prompts, plan)
+        return list(plan.chunks.values())
 
-    def _take(self, request: Request, count: int) -> Chunk:
-        start = request.computed
-        request.computed += count
-        samples = request.sampling is not None and request.computed == request.length
-        chunk = Chunk(request, start, request.computed, samples)
-        # Each layer writes the cache before it attends, so even this step's other requests can read these pages.
-        if self._prefixes:
-            self._prefixes.publish(chunk)
-        return chunk
+    def settle(self, chunk: Chunk, count: int) -> None:
+        """A chunk has run, and `count` of the tokens that it sampled stand."""
+        request = chunk.request
+        request.in_flight -= 1 + chunk.drafts
+        if request.row >= 0:
+            request.confirmed += count - 1
+            request.scheduled -= 1 + chunk.drafts - count
 
-    def _admit(self, too_long: list[Request]) -> bool:
-        """Start the first waiting request, if there are pages for all its tokens."""
-        while self._waiting and self._free_slots and not self._waiting[0].awaited:
-            request = self._waiting[0]
-            prefixes = None if request.keep_logits else self._prefixes
-            if prefixes:
-                prefixes.share_full_pages(request)
-            if all(store.can_start(request) for store in self.stores):
-                if prefixes:
-                    prefixes.take_last_page(request)
-                if request.cached_tokens is None:
-                    request.cached_tokens = request.computed
-                request.slot = heapq.heappop(self._free_slots)
-                self._running.append(self._waiting.popleft())
-                return True
-            self._release_pages(request)
-            if self._running:
-                return False
-            too_long.append(self._waiting.popleft())
-        return False
+    def ran_out_of_memory(self, chunks: Sequence[Chunk]) -> None:
+        """Their step has failed midway. Preempt every request, give memory back, and go on in smaller steps."""
+        self.pacing.ran_out_of_memory(sum(chunk.end - chunk.start for chunk in chunks), len(chunks))
+        if len(self.running) == 1:
+            self.running[0].failed_allocations += 1
+        while self.running:
+            self._preempt(self.running[-1], publish=False)
+        if self.cache:
+            self.cache.forget_step()
+            self.cache.pools.give_back()
 
-    def _reserve(self, request: Request, count: int) -> int:
-        """Returns how many of the tokens the next chunk may take, or 0 if there is no room."""
-        end = request.computed + count
-        for store in self.stores:
-            if not (end := store.reserve(request, end)):
+    def _drafts(self, decoding: int, budget: int) -> int:
+        """A step has prompts or drafts, and never both."""
+        if not self._limits.drafts or not decoding or self._may_admit():
+            return 0
+        return max(min(self._limits.drafts, min(budget, self._limits.verified_tokens) // decoding - 1), 0)
+
+    def _take_prompts(self, prompts: list[Request], plan: _Plan) -> None:
+        for request in prompts:
+            if request.unscheduled <= plan.budget // 2:
+                self._take(request, plan)
+        long = [request for request in prompts if request not in plan.chunks]
+        if any(request.unscheduled > plan.budget for request in long):
+            while plan.budget > 1 and (admitted := self._admit(most_tokens=plan.budget // 2)):
+                self._take(admitted, plan)
+        for request in long:
+            self._take(request, plan)
+        while plan.budget and (admitted := self._admit()):
+            self._take(admitted, plan)
+
+    def _take(self, request: Request, plan: _Plan) -> None:
+        """Add the request's next chunk to the plan, if it has one and there is room."""
+        if request.row < 0 or not (count := min(request.unscheduled, plan.budget)):
+            return
+        if plan.drafts and request.grammar is None and not request.keep_logits:
+            count += min(plan.drafts, request.allowance - 1)
+        if not (count := self._reserve(request, count, plan)):
+            return
+        start, in_table = request.scheduled, request.is_decoding
+        drafts, slack = count - 1 if in_table else 0, start - request.confirmed
+        request.scheduled += count
+        request.confirmed += count - drafts
+        request.is_decoding = request.sampling is not None and request.scheduled >= request.length
+        chunk = plan.chunks[request] = Chunk(
+            request, start, start + count, request.is_decoding, in_table, drafts, slack
+        )
+        plan.budget -= count
+        if self.cache:
+            self.cache.publish(chunk)
+
+    def _reserve(self, request: Request, count: int, plan: _Plan) -> int:
+        """Preempt newer requests until there is room. The newest waits instead, unless no other can run."""
+        while self.cache and not (granted := self.cache.reserve(request, count)):
+            newest = next(other for other in reversed(self.running) if other not in plan.chunks)
+            if newest is request and plan.chunks:
                 return 0
-        return end - request.computed
+            self._preempt(newest, publish=True)
+            if newest is request:
+                return 0
+        return granted if self.cache else count
 
-    def _evict(self, request: Request) -> None:
-        if self._prefixes and request.finish_reason != "error":
-            self._prefixes.publish_last_page(request)
-        self._release_pages(request)
-        self._running.remove(request)
-        heapq.heappush(self._free_slots, request.slot)
-        request.slot = -1
+    def _may_admit(self) -> bool:
+        """A preempted request can come back no sooner than its last token is known."""
+        has_row = len(self.running) < self.pacing.sequences
+        return bool(self.waiting) and has_row and not self._is_full and not self.waiting[0].in_flight
 
-    def _release_pages(self, request: Request) -> None:
-        for store in self.stores:
-            store.release(request)
-        request.digests.clear()
-        request.computed = 0
+    def _admit(self, most_tokens: float = float("inf")) -> Request | None:
+        """Start the first waiting request, if it has at most that many tokens to compute and there is room for all."""
+        while self._may_admit():
+            request, cache = self.waiting[0], self.cache
+            is_too_long = cache is not None and request.length > cache.most_tokens
+            if is_too_long or request.failed_allocations >= MAX_FAILED_ALLOCATIONS:
+                self.unfit.append(self.waiting.popleft())
+                continue
+            request.confirmed = request.published = 0
+            block_hashes = cache.match(request) if cache else []
+            if request.length - request.confirmed > most_tokens:
+                return None
+            if cache is None or cache.start(request, block_hashes):
+                return self._run(self.waiting.popleft())
+            cache.release(request, publish=False)
+            if self.running:
+                self._is_full = True
+            else:  # the memory that it needs may lie in another pool
+                request.failed_allocations += 1
+                cache.pools.clear_for(ceil_div(request.length, PAGE_SIZE))
+        return None
+
+    def _run(self, request: Request) -> Request:
+        request.scheduled = request.confirmed
+        if request.cached_tokens is None:
+            request.cached_tokens = request.confirmed
+        request.row = heapq.heappop(self._free_rows)
+        self.running.append(request)
+        return request
+
+    def _preempt(self, request: Request, *, publish: bool) -> None:
+        self._release(request, publish=publish)
+        self.waiting.appendleft(request)
+
+    def _release(self, request: Request, *, publish: bool) -> None:
+        if self.cache:
+            self.cache.release(request, publish=publish)
+        self.running.remove(request)
+        heapq.heappush(self._free_rows, request.row)
+        request.row, request.is_decoding = -1, False
+        self._is_full = False

@@ -14,8 +14,9 @@ from torch import Tensor
 from tilewave.adapters.transformers import register
 from tilewave.checkpoints.safetensors import SafetensorsCheckpoint
 from tilewave.checkpoints.weights import warn_of_unused
+from tilewave.engine.limits import Limits
 from tilewave.engine.request import Chunk, Request
-from tilewave.engine.runner import Layout, Limits, Logits, Pool
+from tilewave.engine.runner import Logits, sequence_table
 from tilewave.errors import FallbackWarning, InvalidValueError, ModelError, TilewaveError
 from tilewave.layers.config import MAX_LAYERS
 from tilewave.models import SAFETENSORS
@@ -38,15 +39,15 @@ class TransformersRunner:
         device: torch.device,
         dtype: torch.dtype,
         context: int | None,
+        sequences: int,
         backend: str | None,
     ) -> None:
         self.device = device
         self.dtype = dtype
         self.backend = backend
-        self.layout = Layout(is_shareable=False)
         self.runs_ahead = False
         self.warm_up_seconds = 0.0
-        self.sampled = torch.zeros(Limits.sequences, dtype=torch.int32, device=device)
+        self.sampled = torch.zeros(sequences, dtype=torch.int32, device=device)
         self._caches: WeakKeyDictionary[Request, Any] = WeakKeyDictionary()
         kind = checkpoint.settings.get("model_type")
         try:
@@ -61,33 +62,37 @@ class TransformersRunner:
         trained: int = getattr(self._text, "max_position_embeddings", None) or 2048
         if context and context > trained:  # where a table of positions would end
             raise InvalidValueError(f"context is {context}; this model takes at most {trained}")
-        self.limits = Limits(context or trained, step_tokens=(context or trained) * Limits.sequences)
+        self.limits = Limits(context or trained, step_tokens=(context or trained) * sequences, sequences=sequences)
+        self.table = sequence_table(self.limits, device)
         parameters = inspect.signature(self._model.forward).parameters
         self._cache_name = "cache" if "cache" in parameters else "past_key_values"  # transformers renamed it
         self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
-        if self._advance([0], None)[1] is None:
+        if self._forward([0], None)[1] is None:
             raise ModelError(f"{checkpoint.description} keeps no cache, so it cannot generate; is it an encoder?")
         route = f"the decoder lacks {kind!r}, so this model runs in transformers, with tilewave's attention"
         warnings.warn(route, FallbackWarning, stacklevel=3)
 
-    def grow(self, pool: Pool, count: int) -> int:
-        return count
-
-    def copy_state(self, source: int | None, target: int) -> None:
-        raise AssertionError("its layout has no states")
+    def cache_manager(self, prefix_cache: bool) -> None:
+        return None
 
     def run(self, chunks: Sequence[Chunk]) -> Logits:
         last, kept = [], {}
-        for row, (request, start, end, _) in enumerate(chunks):
-            cache = self._caches.get(request)
-            logits, self._caches[request] = self._advance(request.tokens[start:end], cache, request.keep_logits)
+        for index, (request, start, end, *_) in enumerate(chunks):
+            cache = self._caches.pop(request, None)
+            logits, self._caches[request] = self._forward(
+                request.tokens[start:end], cache if start else None, request.keep_logits
+            )
             last.append(logits[-1])
             if request.keep_logits:
-                kept[row] = logits
+                kept[index] = logits
         return Logits(torch.stack(last), kept)
 
+    def advance(self) -> Tensor:
+        """It takes no drafts, and its next step reads the tokens from the requests."""
+        return torch.ones_like(self.sampled)
+
     @torch.no_grad()
-    def _advance(self, tokens: Sequence[int], cache: Any, keep_logits: bool = False) -> tuple[Tensor, Any]:
+    def _forward(self, tokens: Sequence[int], cache: Any, keep_logits: bool = False) -> tuple[Tensor, Any]:
         """The logits of some new tokens, or at least of the last, and the cache that then holds them."""
         ids = torch.tensor([tokens], device=self.device)
         result = self._model(

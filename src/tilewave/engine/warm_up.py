@@ -1,6 +1,6 @@
-"""Gets a model's kernels compiled while its weights load."""
+"""Gets a model's kernels compiled while its weights load, and its CUDA graphs captured before the first request."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
@@ -8,36 +8,86 @@ from typing import Any
 import torch
 
 from tilewave.engine import buckets
+from tilewave.engine.buckets import StepSize
+from tilewave.engine.limits import Limits
 from tilewave.engine.native_runner import NativeRunner
-from tilewave.engine.runner import Limits
-from tilewave.layers.cache import CacheFormat
+from tilewave.errors import OutOfMemoryError
+from tilewave.layers.cache import PAGE_SIZE, CacheFormat
 from tilewave.layers.decoder import Decoder
 from tilewave.ops.sample import sample
 from tilewave.ops.sample.problem import Row
+from tilewave.runtime import memory
 from tilewave.runtime.dispatch import dry_run, kernel_target, portable
+from tilewave.runtime.launch import ceil_div
 
-Step = tuple[int, int, int]  # tokens, sequences, and the longest one's keys
-
-
-def first_steps(limits: Limits) -> list[Step]:
-    """Those of one sequence: a new prompt of any length, and its reply's start."""
-    return [(count, 1, count) for count in buckets.token_buckets(min(limits.step_tokens, limits.context))]
+_LEAST_STEP = 128  # tokens, to which a lack of memory may shorten a step
 
 
-def later_steps(limits: Limits) -> list[Step]:
-    """Enough others that no length of one sequence, or count of decoding ones, needs a further kernel."""
-    lengths = [min(keys, limits.context) for keys in (1024, 4096, limits.context)]
+def of_one_sequence(limits: Limits) -> list[StepSize]:
+    """A step of every shape that one sequence can take, however long it grows."""
+    context = min(limits.context, limits.cache_tokens or limits.context)
     return [
-        (min(tokens, limits.step_tokens), min(sequences, limits.sequences, limits.step_tokens), keys)
-        for tokens, sequences in ((1, 1), (2, 1), (64, 1), (2, 2), (64, 64))
-        for keys in lengths
+        StepSize(tokens, 1, min(width * PAGE_SIZE, context), int(tokens == 1))
+        for tokens in buckets.up_to(min(limits.step_tokens, context))
+        for width in buckets.widths(int(tokens == 1), ceil_div(context, PAGE_SIZE))
+        if tokens <= width * PAGE_SIZE
     ]
 
 
+def of_batches(limits: Limits) -> list[StepSize]:
+    """Steps that launch the kernels which only several sequences need."""
+    sizes = [largest(limits)]
+    for tokens, sequences, query_len in ((2, 2, 1), (64, 64, 1), (64, 2, 0)):
+        if tokens <= limits.step_tokens and sequences <= limits.sequences:
+            sizes += [
+                StepSize(tokens, sequences, min(keys, limits.context), query_len) for keys in (1024, limits.context)
+            ]
+    return sizes
+
+
+def largest(limits: Limits) -> StepSize:
+    sequences = min(limits.sequences, limits.step_tokens)
+    return StepSize(limits.step_tokens, sequences, limits.context, int(limits.step_tokens == 1))
+
+
+def capture(runner: NativeRunner, may_shorten: bool) -> None:
+    """The largest step goes first, and so takes its memory before the KV cache gets the rest.
+
+    If it takes more than it leaves, and the user has not set its size, steps are shortened.
+    """
+    assert runner.graphs is not None
+    while True:
+        limits, before = runner.limits, memory.reserved(runner.device)
+        is_final = not may_shorten or limits.step_tokens <= _LEAST_STEP
+        try:
+            with memory.allocating("a step", 0, runner.device, "use a smaller model, or fewer step_tokens (-ub)"):
+                runner.capture([runner.shape(largest(limits))])
+            if is_final or memory.reserved(runner.device) - before <= runner.cache_bytes():
+                break
+        except OutOfMemoryError:
+            if is_final:
+                raise
+        runner.graphs.clear()
+        torch.cuda.empty_cache()
+        tokens = buckets.at_most(limits.step_tokens // 2)
+        runner.limits = replace(limits, step_tokens=tokens, sequences=min(limits.sequences, tokens))
+    runner.settle()
+    with memory.allocating("a step", 0, runner.device, "use a smaller model, or fewer step_tokens (-ub)"):
+        runner.capture({runner.shape(size) for size in [largest(limits), *of_one_sequence(limits)]})
+
+
 def begin_compiling(
-    skeleton: Decoder, format: CacheFormat, limits: Limits, device: torch.device, steps: Iterable[Step]
+    skeleton: Decoder,
+    format: CacheFormat,
+    limits: Limits,
+    device: torch.device,
+    steps: Iterable[StepSize],
+    layers: Sequence[int],
 ) -> list[Future[Any]]:
-    """Rehearse the steps on a decoder whose weights are on the meta device, and compile what they would launch."""
+    """Rehearse the steps on a decoder whose weights are on the meta device, and compile what they would launch.
+
+    `layers` has one of each kind, since the others launch the same kernels.
+    """
     target = kernel_target("triton", device, None, forced=False)
     if isinstance(target, str) or skeleton.backend == "torch":
         return []
@@ -45,11 +95,12 @@ def begin_compiling(
 
     if compiler.INTERPRETING:
         return []
-    runner = NativeRunner(skeleton, format, replace(limits, cache_tokens=limits.cache_tokens or limits.context))
+    limits = replace(limits, cache_tokens=limits.cache_tokens or limits.context, device_bytes=None)
+    runner = NativeRunner(skeleton, format, limits)
     runner.pads = True
     with dry_run(target) as reports:
-        for shape in {runner.shape(*step) for step in steps}:
-            runner.forward(shape)
+        for shape in {runner.shape(size) for size in steps}:
+            runner.rehearse(shape, layers)
         logits, settings = (
             torch.empty(1, n, dtype=torch.float32, device="meta") for n in (runner.vocabulary, len(Row()))
         )

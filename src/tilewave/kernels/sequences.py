@@ -14,16 +14,19 @@ class Sequences(NamedTuple):
     count: tl.tensor
     tokens: tl.tensor  # of each, or of all if they are packed
     states: tl.tensor
-    offsets: Rows  # this and the next repeat another tensor where they are absent
+    offsets: Rows  # this and the next two repeat another tensor where they are absent
     slots: Rows
+    kept: Rows
     packed: tl.constexpr
     slotted: tl.constexpr
+    keeps_part: tl.constexpr
 
 
 def sequences(spec: SequencesSpec, stand_in: Rows) -> Sequences:
-    offsets, slots = (entries(own) or stand_in for own in (spec.cu_seqlens, spec.slots))
-    packed, slotted = (tl.constexpr(own is not None) for own in (spec.cu_seqlens, spec.slots))
-    return Sequences(spec.count, spec.tokens, spec.states, offsets, slots, packed, slotted)
+    optional = spec.cu_seqlens, spec.slots, spec.kept
+    tensors = (entries(tensor) or stand_in for tensor in optional)
+    present = (tl.constexpr(tensor is not None) for tensor in optional)
+    return Sequences(spec.count, spec.tokens, spec.states, *tensors, *present)
 
 
 def most_chunks(spec: SequencesSpec, size: int) -> int:
@@ -55,6 +58,15 @@ def find_state(batch: Sequences, sequence: tl.tensor) -> tl.tuple:
         return clamp(slot, 0, batch.states), (slot >= 0) & (slot < batch.states)
     else:
         return sequence, sequence >= 0
+
+
+@triton.jit
+def find_kept(batch: Sequences, sequence: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """How many of a sequence's tokens its state keeps."""
+    if batch.keeps_part:
+        return clamp(tl.load(row_start(batch.kept, (sequence,))), 0, length)
+    else:
+        return length
 
 
 @triton.jit

@@ -115,6 +115,7 @@ def attend(
     else:
         out = layer_attention(
             queries, cache.k, cache.v, table, batch.seq_lens, batch.cu_seqlens,
+            max_q_len=batch.max_query_len,
             window=(window - 1 if window else -1, 0),
             scale=scale,
             sinks=sinks,

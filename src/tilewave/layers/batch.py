@@ -1,8 +1,9 @@
 """What every layer is told about a step."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypedDict
+from functools import partial
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -14,9 +15,10 @@ class Pages(NamedTuple):
     block_table: Tensor  # [B, pages]
 
 
-class Sequences(TypedDict):
-    cu_seqlens: Tensor | None
-    state_slots: Tensor
+class Commit(Protocol):
+    """An op that moves recurrent states on by the first `kept` of each sequence's tokens, or by all."""
+
+    def __call__(self, *, kept: Tensor | None) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -27,18 +29,23 @@ class Batch:
     positions: Tensor  # [T]
     seq_lens: Tensor  # [B], the new tokens included
     cu_seqlens: Tensor | None  # [B + 1]; None if each sequence has one token
+    max_query_len: int
     pages: Pages
-    window_pages: Pages  # of sliding layers. Those before a sequence's window may now be another's.
+    window_pages: Pages  # of sliding layers.
     state_slots: Tensor  # [B], of recurrent layers
-    logit_rows: Tensor | None  # [B]: each sequence's last token; None if each has one
+    kept: Tensor | None  # [B], zeros, in a step with drafts: the states wait for `commits`
+    logit_rows: Tensor | None  # [B]: each sequence's last token; None if every token has logits
     rope_table: Tensor | None  # [T, 2, pairs], where frequencies vary with a sequence's length
     schedules: dict[Hashable, Tensors] = field(default_factory=dict)  # what layers of one kind work out once a step
     carried: dict[str, Tensor] = field(default_factory=dict)  # what a layer leaves for later ones
+    commits: list[Commit] = field(default_factory=list)  # to call once the accepted tokens are known
 
-    @property
-    def sequences(self) -> Sequences:
-        """The keywords that tell a recurrence whose tokens and states it has."""
-        return Sequences(cu_seqlens=self.cu_seqlens, state_slots=self.state_slots)
+    def recur(self, op: Callable[..., Tensor]) -> Tensor:
+        """Run an op that carries a state. With drafts it runs again later, so no copy of the state is needed."""
+        commit = partial(op, cu_seqlens=self.cu_seqlens, state_slots=self.state_slots)
+        if self.kept is not None:
+            self.commits.append(commit)
+        return commit(kept=self.kept)
 
     def by_sequence(self, x: Tensor) -> Tensor:
         """[T, ...] as the recurrences take it."""

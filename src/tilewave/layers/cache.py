@@ -1,7 +1,7 @@
 """What each layer keeps of the tokens that it has seen."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple, Self
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tilewave.errors import IgnoredWarning, InvalidValueError
 from tilewave.formats.codec import FLOAT_TYPES
-from tilewave.formats.qtensor import QTensor, Stored
+from tilewave.formats.qtensor import QTensor, Stored, each_plane, planes_of
 from tilewave.formats.table import CACHE_FORMATS, Format, named
 from tilewave.layers.batch import Batch, Pages
 from tilewave.layers.rotary import Rotary
@@ -116,24 +116,26 @@ class Cache:
     def pages(self, batch: Batch) -> Pages:
         return batch.window_pages if self.slides else batch.pages
 
-    def resize(self, pages: int) -> None:
-        """Every page that remains keeps its number and contents."""
-        self.k = _resized(self.k, pages, self.format.k)
+    @property
+    def planes(self) -> list[Tensor]:
+        """The tensors that hold it, each with a row for every page."""
+        return [
+            plane
+            for stored in ((self.k,) if self.spec.latent_size else (self.k, self.v))
+            for plane in planes_of(stored).values()
+        ]
+
+    def take_planes(self, planes: Iterator[Tensor]) -> None:
+        """The next ones, in the order of `planes`."""
+        self.k = each_plane(self.k, lambda _: next(planes))
         latent_size = self.spec.latent_size
-        self.v = self.k[..., :latent_size] if latent_size else _resized(self.v, pages, self.format.v)
+        self.v = self.k[..., :latent_size] if latent_size else each_plane(self.v, lambda _: next(planes))
 
 
 def _zeros(shape: tuple[int, ...], format: Format, device: torch.device) -> Stored:
     if format.fused:
         return QTensor.zeros(shape, format.name, device=device)
     return torch.zeros(shape, dtype=FLOAT_TYPES[format.name], device=device)
-
-
-def _resized(old: Any, pages: int, format: Format) -> Stored:
-    new = _zeros((pages, *old.shape[1:]), format, old.device)
-    if kept := min(len(old), pages):
-        new[:kept] = old[:kept]
-    return new
 
 
 @cache

@@ -1,7 +1,8 @@
 """The gated delta net: a mixer that keeps a state of fixed size in place of keys and values."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -15,8 +16,8 @@ from tilewave.layers.linear import Linear
 from tilewave.layers.norm import Normed, RmsNorm
 from tilewave.ops.convolve import convolve
 from tilewave.ops.convolve.problem import MAX_WIDTH
-from tilewave.ops.recurrent import layer_delta_rule
-from tilewave.ops.recurrent.problem import MAX_HEAD_SIZE
+from tilewave.ops.recurrent import layer_recurrence
+from tilewave.ops.recurrent.problem import DELTA, MAX_HEAD_SIZE
 from tilewave.runtime.dispatch import portable
 
 
@@ -88,17 +89,18 @@ class GatedDelta:
         heads, (last_tokens, state) = self.heads, cache
         qkv, z = self.qkvz(x).tensor_split([-heads.values], 1)
         beta, decay = batch.by_sequence(self.gates(x)).chunk(2, 2)
-        qkv = convolve(
-            batch.by_sequence(qkv), self.taps, last_tokens, silu=True, unit_heads=(2 * heads.key_count, heads.key_size),
-            **batch.sequences, backend=self.backend,
-        )  # fmt: skip
+        options: dict[str, Any] = {
+            "silu": True,
+            "unit_heads": (2 * heads.key_count, heads.key_size),
+            "backend": self.backend,
+        }
+        qkv = batch.recur(partial(convolve, batch.by_sequence(qkv), self.taps, last_tokens, **options))
         q, k = qkv[..., : 2 * heads.keys].unflatten(2, (2, heads.key_count, -1)).unbind(2)
         v = qkv[..., 2 * heads.keys :].unflatten(2, (heads.value_count, -1))
-        out = layer_delta_rule(
-            q, k, v, decay, beta, state,
-            decay_rate=self.decay_rate, decay_bias=self.decay_bias, cycles_heads=heads.cycled,
-            **batch.sequences, backend=self.backend,
-        ).flatten(0, 1)  # fmt: skip
+        inputs = {"q": q, "k": k, "v": v, "log_decay": decay, "beta": beta}
+        inputs |= {"decay_rate": self.decay_rate, "decay_bias": self.decay_bias}
+        rule = partial(layer_recurrence, DELTA, inputs, state, cycles_heads=heads.cycled, backend=self.backend)
+        out = batch.recur(rule).flatten(0, 1)
         return self.output(self.norm.apply(out, gate=z.view(out.shape)).flatten(1), residual=residual)
 
 

@@ -28,20 +28,20 @@ class Architecture(NamedTuple):
     build: Callable[[WeightLoader], Decoder]
     safetensors: str  # its values of `model_type` in config.json
     gguf: str  # and of `general.architecture`
-    overflows_float16: bool = False
+    fits_float16: bool = False  # whether its models' activations are known to stay under 65504
 
 
 ARCHITECTURES = (
-    Architecture(llama.build, "llama", "llama"),  # Mistral's and Mixtral's GGUF files say llama too
-    Architecture(mistral.build, "mistral mixtral", ""),
+    Architecture(llama.build, "llama", "llama", fits_float16=True),  # Mistral's and Mixtral's GGUF files say llama too
+    Architecture(mistral.build, "mistral mixtral", "", fits_float16=True),
     Architecture(mistral3.build, "ministral3", "mistral3"),
     Architecture(qwen2.build, "qwen2 qwen2_vl qwen2_vl_text qwen2_5_vl qwen2_5_vl_text", "qwen2 qwen2vl"),
     Architecture(qwen3.build, "qwen3 qwen3_vl_text", "qwen3 qwen3vl"),
     Architecture(qwen3.build_mixture, "qwen3_moe qwen3_vl_moe_text", "qwen3moe qwen3vlmoe"),
     Architecture(qwen3next.build, "qwen3_next qwen3_5_text qwen3_5_moe_text", "qwen3next qwen35 qwen35moe"),
-    Architecture(gpt_oss.build, "gpt_oss", "gpt-oss", overflows_float16=True),
-    Architecture(gemma3.build, "gemma3_text", "gemma3", overflows_float16=True),
-    Architecture(gemma4.build, "gemma4_text", "gemma4", overflows_float16=True),
+    Architecture(gpt_oss.build, "gpt_oss", "gpt-oss"),
+    Architecture(gemma3.build, "gemma3_text", "gemma3"),
+    Architecture(gemma4.build, "gemma4_text", "gemma4"),
     Architecture(deepseek2.build, "deepseek_v2 deepseek_v3 glm4_moe_lite", "deepseek2"),
     Architecture(glm4moe.build, "glm4_moe", "glm4moe"),
     Architecture(granite.build, "granite granitemoe", "granite granitemoe"),

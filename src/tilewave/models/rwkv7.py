@@ -14,8 +14,8 @@ from tilewave.layers.cache import RecurrentState
 from tilewave.layers.config import Config
 from tilewave.layers.decoder import Decoder
 from tilewave.layers.linear import Linear
-from tilewave.ops import recurrent
 from tilewave.ops.convolve import convolve
+from tilewave.ops.recurrent import layer_recurrence
 from tilewave.runtime.dispatch import portable
 
 _BLENDS = "rwkvag"
@@ -30,13 +30,13 @@ _GGUF_NAMES = {
     **{"channel_mix_key": "ffn.key", "channel_mix_value": "ffn.value"},
 }
 
-Step = Callable[[Tensor], Tensor]
+Transform = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class RwkvBlock:
     head_size: int
-    norms: dict[str, Step]
+    norms: dict[str, Transform]
     products: dict[str, Linear]
     vectors: dict[str, Tensor]
     backend: str | None
@@ -53,13 +53,13 @@ class RwkvBlock:
         return self.products["value"](inner.relu().square(), residual=x)
 
     def _previous(self, x: Tensor, batch: Batch, last: Tensor) -> Tensor:
-        shifted = convolve(batch.by_sequence(x), self.vectors["shift"], last, **batch.sequences, backend=self.backend)
-        return shifted.flatten(0, 1)
+        shift = partial(convolve, batch.by_sequence(x), self.vectors["shift"], last, backend=self.backend)
+        return batch.recur(shift).flatten(0, 1)
 
     def _mix_time(self, x: Tensor, batch: Batch, last: Tensor, state: Tensor) -> Tensor:
         blended = dict(zip(_BLENDS, x.lerp(self._previous(x, batch, last), self.vectors["blends"]), strict=True))
 
-        def low_rank(name: str, between: Step = torch.positive) -> Tensor:
+        def low_rank(name: str, between: Transform = torch.positive) -> Tensor:
             return self.products[f"{name}2"](between(self.products[f"{name}1"](blended[name])))
 
         def heads(values: Tensor) -> Tensor:
@@ -74,8 +74,9 @@ class RwkvBlock:
             v = v.lerp(batch.carried["first values"], low_rank("v").sigmoid())
         else:
             batch.carried["first values"] = v
-        inputs = [batch.by_sequence(heads(own)) for own in (r, decay, k, v, -removed, removed * rate)]
-        out, _ = recurrent.rwkv7(*inputs, state=state, **batch.sequences, backend=self.backend)  # type: ignore[misc]
+        flat = {"r": r, "k": k, "v": v, "decay": decay, "a": -removed, "b": removed * rate}
+        inputs = {name: batch.by_sequence(heads(values)) for name, values in flat.items()}
+        out = batch.recur(partial(layer_recurrence, "rwkv7", inputs, state, scale=1.0, backend=self.backend))
         bonus = heads(r * k * self.vectors["r_k"]).sum(2, keepdim=True) * heads(v)
         return (self.norms["heads"](out.view(x.shape)) + bonus.flatten(1)) * low_rank("g", torch.sigmoid)
 
@@ -94,7 +95,7 @@ def build(weights: WeightLoader) -> Decoder:
     def affine(own: WeightLoader) -> dict[str, Tensor]:
         return {name: own.tensor(name, width) for name in ("weight", "bias") if name == "weight" or own.has(name)}
 
-    def norm(own: WeightLoader) -> Step:
+    def norm(own: WeightLoader) -> Transform:
         return partial(layer_norm, normalized_shape=(width,), eps=epsilon, **affine(own))
 
     def block(layer: WeightLoader, index: int) -> RwkvBlock:

@@ -1,6 +1,6 @@
 """How a call that carries states lays out its sequences: a row each or packed, with a state each or in slots."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Self
@@ -17,12 +17,13 @@ class SequencesSpec:
     states: int
     cu_seqlens: TensorSpec | None
     slots: TensorSpec | None
+    # [count]: each state is left as it is after that many of its tokens. Those that follow may be a wrong draft.
+    kept: TensorSpec | None = None
 
     @classmethod
-    def check(
-        cls, first: TensorSpec, state: TensorSpec | None, cu_seqlens: TensorSpec | None, slots: TensorSpec | None
-    ) -> Self:
+    def check(cls, first: TensorSpec, buffers: Mapping[str, TensorSpec]) -> Self:
         """`first` is an input [batch, tokens, ...]."""
+        state, cu_seqlens, slots, kept = map(buffers.get, ("state", "cu_seqlens", "state_slots", "kept"))
         count, tokens = first.shape[:2]
         if cu_seqlens:
             if count != 1:
@@ -34,21 +35,32 @@ class SequencesSpec:
             return cls(count, tokens, count, cu_seqlens, None)
         if not state or not state.ndim:
             raise InvalidValueError("state_slots needs a state, with one entry for each slot")
-        return cls(count, tokens, state.shape[0], cu_seqlens, slots.expect(INDICES, count))
+        return cls(
+            count,
+            tokens,
+            state.shape[0],
+            cu_seqlens,
+            slots.expect(INDICES, count),
+            kept and kept.expect(INDICES, count),
+        )
 
-    def each(self, tensors: Tensors) -> Iterator[tuple[tuple[slice, slice], slice]]:
-        """The tokens of each sequence that is not skipped, and its state. It reads their places on the host."""
+    def each(self, tensors: Tensors) -> Iterator[tuple[tuple[slice, slice], slice, int]]:
+        """Of each sequence that is not skipped: its tokens, its state, and the most tokens that the state keeps.
+
+        It reads these on the host.
+        """
         if not self.cu_seqlens and not self.slots:
-            yield (slice(None), slice(None)), slice(None)
+            yield (slice(None), slice(None)), slice(None), self.tokens
             return
         places = [(slice(row, row + 1), slice(None)) for row in range(self.count)]
         if self.cu_seqlens:
             offsets = tensors["cu_seqlens"].clamp(0, self.tokens).tolist()
             places = [(slice(None), slice(*ends)) for ends in pairwise(offsets)]
         slots = tensors["state_slots"].tolist() if self.slots else range(self.count)
-        for place, slot in zip(places, slots, strict=True):
+        kept = tensors["kept"].clamp(min=0).tolist() if self.kept else [self.tokens] * self.count
+        for place, slot, most in zip(places, slots, kept, strict=True):
             if 0 <= slot < self.states:
-                yield place, slice(slot, slot + 1)
+                yield place, slice(slot, slot + 1), most
 
     def check_values(self, tensors: Tensors) -> None:
         if self.cu_seqlens:

@@ -4,7 +4,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -20,19 +20,20 @@ from tilewave.server.exchange import Exchange, Service
 from tilewave.server.guard import Access, Guard
 from tilewave.server.metrics import Metrics
 from tilewave.server.prompts import Prompts
+from tilewave.server.relay import Relay
 from tilewave.server.schemas import Chat, Completion
-from tilewave.server.worker import Worker
 
 _SHUTDOWN_SECONDS = 600  # for replies under way to finish
 _SWITCH_SECONDS = 2e-4  # the engine waits this long for the GIL after each call into PyTorch; Python's own is 5 ms
 
 
-def service(model: Model, name: str, parallel: int, queue: int, **sampling: float) -> Service:
+def service(model: Model, name: str, most_requests: int, sampling: Mapping[str, Any]) -> Service:
     """`sampling` takes the place of the defaults in the model's files."""
-    engine, requester = parts_of(model)
-    worker = Worker(engine, parallel)
+    driver, requester = parts_of(model)
     spell = lru_cache(2**16)(lambda token: requester.tokenizer.continuation([token]))
-    return Service(name, Prompts(model, requester, sampling), spell, worker, Metrics(worker), parallel + queue)
+    return Service(
+        name, Prompts(model, requester, sampling), spell, Relay(driver), Metrics(driver.engine), most_requests
+    )
 
 
 def application(service: Service, access: Access) -> FastAPI:
@@ -40,7 +41,7 @@ def application(service: Service, access: Access) -> FastAPI:
     app.add_middleware(Guard, access=access)
     if access.origins:
         app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
-    context = service.worker.engine.runner.limits.context
+    context = service.relay.driver.engine.runner.limits.context
     card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "tilewave"}
     card["max_model_len"] = context
 
@@ -66,7 +67,7 @@ def application(service: Service, access: Access) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Any:
-        return HttpError(503, "the engine has failed").response() if service.worker.failure else {"status": "ok"}
+        return HttpError(503, "the engine has failed").response() if service.relay.driver.failure else {"status": "ok"}
 
     @app.get("/metrics")
     async def metrics() -> Response:
@@ -91,6 +92,6 @@ def serve(service: Service, access: Access, listener: socket.socket, announce: C
         signal.signal(number, server.handle_exit)
     sys.setswitchinterval(_SWITCH_SECONDS)
     listener.listen(config.backlog)
-    with service.worker.started():
+    with service.relay.driver.in_background():
         announce()
         server.run([listener])

@@ -21,8 +21,8 @@ from tilewave.server.choices import ChatChoice, Piece, TextChoice
 from tilewave.server.errors import HttpError
 from tilewave.server.metrics import Metrics
 from tilewave.server.prompts import Job, Prompts
+from tilewave.server.relay import Relay
 from tilewave.server.schemas import Chat, Completion, Generation
-from tilewave.server.worker import Worker
 
 MAX_BODY_BYTES = 2**23
 
@@ -38,7 +38,7 @@ class Service:
     name: str
     prompts: Prompts
     spell: Callable[[int], str]
-    worker: Worker
+    relay: Relay
     metrics: Metrics
     most_requests: int  # running or waiting
     requests: int = 0
@@ -114,8 +114,8 @@ class Exchange(Response):
 
     async def _pieces(self, job: Job, choices: list[TextChoice]) -> AsyncIterator[list[Piece]]:
         """A client that reads slowly gets fewer and longer ones."""
-        worker, unfinished = self._service.worker, dict(zip(job.requests, choices, strict=True))
-        with worker.generating(job.requests) as inbox:
+        relay, unfinished = self._service.relay, dict(zip(job.requests, choices, strict=True))
+        with relay.generating(job.requests) as inbox:
             while unfinished:
                 by_request = defaultdict[Any, list[Event]](list)
                 for event in await inbox.take():
@@ -129,7 +129,7 @@ class Exchange(Response):
                 for request in by_request:
                     if unfinished[request].finish_reason:
                         del unfinished[request]
-                        worker.abort([request])  # if it was the parser that ended it
+                        relay.driver.abort([request])  # if it was the parser that ended it
                 yield [piece for piece in pieces if piece]
 
     def _count(self, job: Job, choices: list[TextChoice], copies: int) -> dict[str, Any]:

@@ -2,13 +2,13 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from tilewave.server.worker import Worker
+from tilewave.engine.core import Engine
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 
 class Metrics:
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, engine: Engine) -> None:
         registry = self.registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.requests = Counter(
@@ -21,8 +21,8 @@ class Metrics:
             "tilewave_first_token_seconds", "From a request to its first token.", buckets=_SECONDS, registry=registry
         )
         for name, meaning, value in (
-            ("sequences_running", "Sequences in the engine.", lambda: worker.running),
-            ("sequences_waiting", "Sequences in the queue.", lambda: worker.waiting),
-            ("pages_in_use", "Pages and states of the cache that sequences hold.", lambda: worker.engine.pages_in_use),
+            ("sequences_running", "Sequences in the engine.", lambda: len(engine.scheduler.running)),
+            ("sequences_waiting", "Sequences in the queue.", lambda: len(engine.scheduler.waiting)),
+            ("pages_in_use", "Pages and states of the KV cache that sequences hold.", lambda: engine.blocks_in_use),
         ):
             Gauge(f"tilewave_{name}", meaning, registry=registry).set_function(value)

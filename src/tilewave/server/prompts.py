@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from tilewave.engine.request import Request, Sampling
+from tilewave.engine.request import Request
 from tilewave.engine.requester import Requester
+from tilewave.engine.sampling_options import SamplingOptions
 from tilewave.model import Model
 from tilewave.server import tools as toolbox
 from tilewave.server.dialects import Tools, dialect_of
@@ -29,7 +30,7 @@ class Prompts:
         self._template = self._tokenizer.chat_template
         self.dialect = dialect_of(self._template)
         self.sampling = {"temperature": 1.0, **self._tokenizer.sampling, **sampling}
-        Sampling(**self.sampling)  # so that a bad value in the model's files is refused at the start
+        SamplingOptions(**self.sampling)  # so that a bad value in the model's files is refused at the start
 
     def completion(self, body: Completion) -> Job:
         given = body.prompt
@@ -107,9 +108,7 @@ class Prompts:
         seed = None if body.seed in (None, -1) else (body.seed or 0) % 2**63
         requests = self._requester.requests(
             [prompt for prompt in prompts for _ in range(body.n)],
-            Sampling(**settings, seed=seed),
-            budget or context,
-            body.stop,
+            SamplingOptions(**settings, seed=seed, max_new_tokens=budget or context, stop=body.stop),
             grammar=None if schema is None else self._requester.grammars.compile(schema, free_until),
             decode=partial(self._tokenizer.continuation, shown=marks),
         )

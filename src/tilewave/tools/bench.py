@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,14 +15,16 @@ from tilewave import __version__, checkpoints
 from tilewave.checkpoints.checkpoint import Checkpoint
 from tilewave.checkpoints.gguf import GgufCheckpoint
 from tilewave.checkpoints.random import RandomCheckpoint
+from tilewave.engine.buckets import StepSize
 from tilewave.engine.core import Engine
+from tilewave.engine.limits import Limits
 from tilewave.engine.native_runner import NativeRunner
 from tilewave.engine.request import Request
-from tilewave.engine.runner import Limits
-from tilewave.engine.warm_up import Step
+from tilewave.errors import OutOfMemoryError
 from tilewave.formats.table import Format
 from tilewave.layers.cache import CacheFormat, cache_format
-from tilewave.loading import Blueprint, activation_type
+from tilewave.loading.blueprint import Blueprint
+from tilewave.loading.options import LoadOptions
 from tilewave.runtime.memory import allocating
 from tilewave.runtime.tensor_spec import type_name
 from tilewave.tools import machine
@@ -53,25 +56,23 @@ class Test:
         return Limits(context, min(self.n_batch, self.n_ubatch), sequences=1, cache_tokens=context)
 
     @property
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[StepSize]:
         """Those that are timed."""
         chunk, prompted = self.limits.step_tokens, self.n_depth + self.n_prompt
         starts = range(self.n_depth, prompted, chunk)
-        prompt = [(min(chunk, prompted - start), 1, min(start + chunk, prompted)) for start in starts]
-        return prompt + [(1, 1, prompted + count) for count in range(1, self.n_gen + 1)]
+        ends = [*(min(start + chunk, prompted) for start in starts), *range(prompted + 1, prompted + self.n_gen + 1)]
+        return [StepSize(end - start, 1, end, int(end - start == 1)) for start, end in pairwise([self.n_depth, *ends])]
 
 
 class Bench:
     """One loaded model."""
 
-    def __init__(
-        self, name: str, device: torch.device, dtype: str | None, backend: str | None, mmap: bool, tests: Sequence[Test]
-    ) -> None:
+    def __init__(self, name: str, options: LoadOptions, tests: Sequence[Test]) -> None:
         first = tests[0]
-        checkpoint = checkpoints.find(name, mmap)
-        self._device = device
-        self._dtype = activation_type(dtype, device, checkpoint, first.formats)
-        blueprint = Blueprint.of(checkpoint, device, self._dtype, backend)
+        checkpoint = checkpoints.find(name, options.mmap)
+        blueprint = Blueprint.of(checkpoint, replace(options, k_format=first.type_k, v_format=first.type_v))
+        self._device = device = blueprint.device
+        self._dtype = blueprint.skeleton.dtype
         self._config, weights = blueprint.skeleton.config, blueprint.weights
         self._cache_specs = blueprint.skeleton.cache_specs
         longest = max((test.limits for test in tests), key=lambda limits: limits.context)
@@ -91,7 +92,7 @@ class Bench:
             "model_size": weights.stored_bytes,
             "model_n_params": weights.parameters,
             "n_gpu_layers": 99 if is_gpu else 0,
-            "use_mmap": mmap,
+            "use_mmap": options.mmap,
         }
         self._versions = {f"{name}_version": host[name] or "" for name in ("tilewave", "torch", "triton")}
 
@@ -99,10 +100,11 @@ class Bench:
         torch.set_num_threads(test.n_threads)
         tokens, started = test.n_prompt + test.n_gen, datetime.now(UTC)
         runner = NativeRunner(self._decoder, self._cache_format(test), test.limits)
+        engine = Engine(runner)
         if warm_up:
-            with allocating("a pass of the model", 0, self._device, "use a smaller depth or -ub"):
-                runner.capture({runner.shape(*step) for step in test.steps})
-        samples = list(self._time(Engine(runner), test, repetitions, warm_up))
+            with allocating("a step", 0, self._device, "use a smaller depth or -ub"):
+                runner.capture({runner.shape(step) for step in test.steps})
+        samples = list(self._time(engine, test, repetitions, warm_up))
         rates = [1e9 * tokens / sample for sample in samples]
         return {
             **self._fields,
@@ -158,6 +160,8 @@ def drain(engine: Engine) -> None:
         for event in engine.step():
             if event.error:
                 raise event.error
+        if engine.scheduler.is_stuck:
+            raise OutOfMemoryError(f"out of memory on {engine.runner.device}: these sequences do not all fit at once")
 
 
 # llama-bench's other fields, with the values that describe what tilewave does.

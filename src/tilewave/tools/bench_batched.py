@@ -3,18 +3,18 @@
 import random
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from tilewave import __version__, checkpoints
+from tilewave.engine.buckets import StepSize
 from tilewave.engine.core import Engine
-from tilewave.engine.native_runner import NativeRunner
 from tilewave.engine.request import Request
-from tilewave.engine.runner import Limits
-from tilewave.formats.table import Format
-from tilewave.layers.cache import PAGE_SIZE, CacheFormat
-from tilewave.loading import Blueprint, activation_type
+from tilewave.layers.cache import PAGE_SIZE
+from tilewave.loading.blueprint import Blueprint
+from tilewave.loading.options import LoadOptions
 from tilewave.runtime.launch import ceil_div
 from tilewave.tools.bench import drain
 
@@ -29,29 +29,18 @@ class Test(NamedTuple):
     pl: int  # sequences
 
 
-def measure(
-    name: str,
-    tests: Sequence[Test],
-    step_tokens: int,
-    formats: tuple[Format, Format],
-    device: torch.device,
-    dtype: str | None,
-    backend: str | None,
-) -> Iterator[dict[str, Any]]:
+def measure(name: str, tests: Sequence[Test], options: LoadOptions) -> Iterator[dict[str, Any]]:
     """A row for each test. All of a test's prompts come first; then each step gives every sequence a random token."""
-    checkpoint = checkpoints.find(name)
-    chosen = activation_type(dtype, device, checkpoint, formats)
-    blueprint = Blueprint.of(checkpoint, device, chosen, backend)
-    format = CacheFormat.of(*formats, blueprint.skeleton.cache_specs, chosen)
     sequences = max(test.pl for test in tests)
     cache_tokens = max(test.pl * ceil_div(test.pp + test.tg, PAGE_SIZE) * PAGE_SIZE for test in tests)
-    limits = Limits(max(test.pp + test.tg for test in tests), max(step_tokens, sequences), sequences, cache_tokens)
-    steps = [(test.pl, test.pl, test.pp + test.tg) for test in tests]
-    steps += [
-        (min(test.pl * test.pp, step_tokens), min(test.pl, ceil_div(step_tokens, test.pp)), test.pp) for test in tests
-    ]
-    runner = NativeRunner(blueprint.load(format, limits, steps), format, limits)
-    engine = Engine(runner, prefix_cache=False)
+    step_tokens, context = max(options.step_tokens or 0, sequences), max(test.pp + test.tg for test in tests)
+    options = replace(options, context=context, step_tokens=step_tokens, sequences=sequences, cache_tokens=cache_tokens)
+    steps = [StepSize(test.pl, test.pl, test.pp + test.tg, 1) for test in tests]
+    for test in tests:
+        prompts = min(test.pl, ceil_div(step_tokens, test.pp))
+        steps.append(StepSize(min(test.pl * test.pp, step_tokens), prompts, test.pp, int(test.pp == 1)))
+    runner = Blueprint.of(checkpoints.find(name), options).runner(steps)
+    engine, limits, device = Engine(runner, prefix_cache=False), runner.limits, runner.device
     settings = {
         "n_kv_max": cache_tokens,
         "n_batch": limits.step_tokens,

@@ -27,6 +27,8 @@ _OPS = (
     "norm",
     "embed",
     "sample",
+    "prepare",
+    "advance",
 )
 
 

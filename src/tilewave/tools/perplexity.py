@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -11,11 +12,10 @@ from tilewave import checkpoints
 from tilewave.checkpoints.tokenizer import Tokenizer
 from tilewave.engine.core import Engine
 from tilewave.engine.native_runner import NativeRunner
-from tilewave.engine.runner import Limits
 from tilewave.errors import InvalidValueError
-from tilewave.formats.table import Format
 from tilewave.layers.cache import CacheFormat
-from tilewave.loading import Blueprint, activation_type
+from tilewave.loading.blueprint import Blueprint
+from tilewave.loading.options import LoadOptions
 from tilewave.model import Model
 
 _ROWS_AT_ONCE = 64  # of logits, in float64
@@ -29,18 +29,10 @@ class Scores(NamedTuple):
 
 
 class Scorer:
-    def __init__(
-        self,
-        name: str,
-        formats: tuple[Format | None, Format | None],
-        device: torch.device,
-        dtype: str | None,
-        backend: str | None,
-    ) -> None:
+    def __init__(self, name: str, options: LoadOptions) -> None:
         checkpoint = checkpoints.find(name)
-        self._blueprint = Blueprint.of(checkpoint, device, activation_type(dtype, device, checkpoint, formats), backend)
+        self._blueprint = Blueprint.of(checkpoint, options)
         self._tokenizer: Tokenizer = checkpoint.tokenizer()
-        self._formats = formats
 
     def chunks(self, text: str, size: int, most: int | None) -> list[list[int]]:
         """Each begins with the start token, if the model has one, in place of its own first."""
@@ -53,23 +45,24 @@ class Scorer:
     def scores(self, chunks: list[list[int]]) -> Iterator[Scores]:
         """The first half of a chunk is only context."""
         size, skeleton = len(chunks[0]), self._blueprint.skeleton
-        limits = Limits(size, sequences=1)
-        choices = dict.fromkeys([self._formats, (None, None)])
-        formats = [CacheFormat.of(k, v, skeleton.cache_specs, skeleton.dtype) for k, v in choices]
-        decoder = self._blueprint.load(formats[0], limits, [])
-        runners = [NativeRunner(decoder, format, limits) for format in formats]
+        runners = [
+            replace(self._blueprint, options=replace(self._blueprint.options, context=size, sequences=1)).runner([])
+        ]
+        if any(self._blueprint.options.cache_formats()):
+            plain_format = CacheFormat.of(None, None, skeleton.cache_specs, skeleton.dtype)
+            runners.append(NativeRunner(runners[0].decoder, plain_format, runners[0].limits))
         models = [Model(Engine(runner, prefix_cache=False), self._tokenizer) for runner in runners]
         for chunk in chunks:
-            own, *plain = (model.logits(chunk)[size // 2 : -1] for model in models)
-            following = torch.tensor(chunk[size // 2 + 1 :], device=own.device)
-            surprise = torch.nn.functional.cross_entropy(own, following, reduction="none")
-            yield Scores(surprise.cpu().double(), _divergence(plain[0], own) if plain else None)
+            logits, *plain = (model.logits(chunk)[size // 2 : -1] for model in models)
+            following = torch.tensor(chunk[size // 2 + 1 :], device=logits.device)
+            surprise = torch.nn.functional.cross_entropy(logits, following, reduction="none")
+            yield Scores(surprise.cpu().double(), _divergence(plain[0], logits) if plain else None)
 
 
 def _divergence(truth: Tensor, logits: Tensor) -> Tensor:
     parts = []
     for rows in zip(truth.split(_ROWS_AT_ONCE), logits.split(_ROWS_AT_ONCE), strict=True):
-        p, q = (own.double().log_softmax(-1) for own in rows)
+        p, q = (part.double().log_softmax(-1) for part in rows)
         parts.append((p.exp() * (p - q)).sum(-1).cpu())
     return torch.cat(parts)
 

@@ -235,6 +235,7 @@ def layer_attention(
     seq_lens: Tensor,
     cu_seqlens_q: Tensor | None,
     *,
+    max_q_len: int,
     window: tuple[int, int],
     scale: float | None,
     sinks: Tensor | None,
@@ -249,7 +250,7 @@ def layer_attention(
     if sinks is not None:
         tensors["sinks"] = sinks
     latent = _same_start(tensors["k_cache"], tensors["v_cache"])
-    settings = Settings("paged", True, len(q), scale, window, v_starts_at_k=latent, shares_schedule=True)
+    settings = Settings("paged", True, max_q_len, scale, window, v_starts_at_k=latent, shares_schedule=True)
     results = _ATTENTION(tensors, settings, backend)
     schedule |= {name: results[name] for name in SCHEDULE if name in results}
     return results["out"]

@@ -25,16 +25,16 @@ def convolve(
     *,
     cu_seqlens: Tensor | None,
     state_slots: Tensor,
+    kept: Tensor | None = None,
     silu: bool = False,
     unit_heads: tuple[int, int] = (0, 0),
     backend: str | None = None,
 ) -> Tensor:
     """x [B, T, C] by `weight` [W, C], whose last row is for the token itself.
 
-    `state`, float32 [slots, W - 1, C], holds each sequence's last tokens, and is brought up to date. `unit_heads` is
-    the count and size of the leading heads that are then scaled to length 1.
+    `state`, float32 [slots, W - 1, C], holds each sequence's last tokens, and is brought up to date: with `kept`, by
+    only that many tokens of each. `unit_heads` is the count and size of the leading heads that are scaled to length 1.
     """
     tensors = {"x": x, "weight": weight, "state": state, "state_slots": state_slots}
-    if cu_seqlens is not None:
-        tensors["cu_seqlens"] = cu_seqlens
+    tensors |= {name: tensor for name, tensor in (("cu_seqlens", cu_seqlens), ("kept", kept)) if tensor is not None}
     return _CONVOLVE(tensors, Settings(silu, *unit_heads), backend)["out"]

@@ -21,12 +21,14 @@ class ConvolutionCase:
     width: int = 4
     head_size: int = 48  # of two unit heads, after a SiLU; with 0, there is neither
     dtype: torch.dtype = torch.float16
+    kept: tuple[int, ...] = ()
 
     op = "convolve"
 
     @property
     def name(self) -> str:
-        return f"{type_name(self.dtype)},lengths={self.lengths},{self.width}x{self.channels},head={self.head_size}"
+        name = f"{type_name(self.dtype)},lengths={self.lengths},{self.width}x{self.channels},head={self.head_size}"
+        return f"{name},kept={self.kept}" if self.kept else name
 
     def build(self, device: torch.device) -> Trial:
         random, count, packed = Random(device), len(self.lengths), max(self.lengths) > 1
@@ -37,10 +39,12 @@ class ConvolutionCase:
 
         def error(out: Tensor) -> float:
             want, want_state = [], start.cpu().double()
-            for own, slot in zip(x.cpu().double().split(self.lengths), slots, strict=True):
-                history = torch.cat([want_state[slot], own])
-                want_state[slot] = history[len(own) :]
-                if len(own):
+            for new, slot, kept in zip(
+                x.cpu().double().split(self.lengths), slots, self.kept or self.lengths, strict=True
+            ):
+                history = torch.cat([want_state[slot], new])
+                want_state[slot] = history[kept : kept + self.width - 1]
+                if len(new):
                     want.append(conv1d(history.T, weight.cpu().double().T[:, None], groups=self.channels).T)
             values = torch.cat(want)
             if self.head_size:
@@ -51,6 +55,7 @@ class ConvolutionCase:
         keywords = {
             "cu_seqlens": random.indices([0, *accumulate(self.lengths)]) if packed else None,
             "state_slots": random.indices(list(slots)),
+            "kept": random.indices(self.kept) if self.kept else None,
             "silu": self.head_size > 0,
             "unit_heads": (2, self.head_size) if self.head_size else (0, 0),
         }
@@ -61,3 +66,4 @@ def conformance() -> Iterator[ConvolutionCase]:
     for lengths in ((1, 1, 1), (37, 0, 2, 16, 1)):
         yield ConvolutionCase(lengths)
         yield ConvolutionCase(lengths, width=2, head_size=0, dtype=torch.float32)
+    yield ConvolutionCase((4, 4, 2, 20, 0), kept=(0, 1, 2, 17, 0))

@@ -11,12 +11,12 @@ def run(problem: Convolution, tensors: Tensors) -> None:
     x, weight, state = tensors["x"], tensors["weight"], tensors["state"]
     settings = problem.settings
     values = torch.zeros_like(x, dtype=torch.float32)
-    for place, slot in problem.sequences.each(tensors):
+    for place, slot, kept in problem.sequences.each(tensors):
         history = torch.cat([state[slot], x[place]], 1)
         length = x[place].shape[1]
         for tap, factors in enumerate(weight):
             values[place].addcmul_(history[:, tap : tap + length], factors)
-        state[slot] = history[:, length:]
+        state[slot] = history[:, min(kept, length) :][:, : len(weight) - 1]
     if settings.silu:
         silu(values, inplace=True)
     if settings.unit_heads:

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tilewave.kernels.addressing import Rows, load_floats, row_start, rows, store_rows
 from tilewave.kernels.overlap import pdl_wait
-from tilewave.kernels.sequences import Sequences, find_chunk, find_state, find_tokens, most_chunks, sequences
+from tilewave.kernels.sequences import Sequences, find_chunk, find_kept, find_state, find_tokens, most_chunks, sequences
 from tilewave.ops.convolve.problem import UNIT_EPSILON, Convolution
 from tilewave.runtime.launch import Launch, Plan, ceil_div, options, power_of_two
 from tilewave.target import Target
@@ -71,6 +71,7 @@ def convolve(
         starts = row_start(out, (outer, first + start + steps))
         store_rows(out, starts, start + steps < length, channels, end, values)
         if start == 0:
-            last = _history(x, state, where, length + steps + (1 - WIDTH), channels, end, WIDTH)
+            kept = find_kept(batch, sequence, length)
+            last = _history(x, state, where, kept + steps + (1 - WIDTH), channels, end, WIDTH)
             tl.debug_barrier()  # every thread has read the old state
             store_rows(state, row_start(state, (slot, steps)), steps < WIDTH - 1, channels, end, last)

@@ -37,5 +37,5 @@ def check(buffers: TensorSpecs, settings: Settings) -> Convolution:
     x = buffers["x"].expect(FLOATS, "batch", "tokens", "channels")
     weight = buffers["weight"].expect(FLOATS, "width", x.shape[2])
     state = buffers["state"].expect([torch.float32], "slots", weight.shape[0] - 1, x.shape[2])
-    sequences = SequencesSpec.check(x, state, buffers.get("cu_seqlens"), buffers["state_slots"])
+    sequences = SequencesSpec.check(x, buffers)
     return Convolution(x, weight, state, sequences, settings, TensorSpec.new("out", x.shape, x.dtype))

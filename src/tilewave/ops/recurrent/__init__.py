@@ -108,27 +108,22 @@ def gated_delta_rule(
     return _recur(DELTA, inputs, state, cu_seqlens, state_slots, state_out, scale, backend)
 
 
-def layer_delta_rule(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    raw_decay: Tensor,
-    raw_beta: Tensor,
+def layer_recurrence(
+    rule: str,
+    inputs: Tensors,
     state: Tensor,
     *,
-    decay_rate: Tensor,
-    decay_bias: Tensor,
-    cycles_heads: bool,
     cu_seqlens: Tensor | None,
     state_slots: Tensor,
-    backend: str | None,
+    kept: Tensor | None = None,
+    scale: float | None = None,
+    cycles_heads: bool = False,
+    backend: str | None = None,
 ) -> Tensor:
-    """`gated_delta_rule` for a model's layer, with the options that `problem.Recurrence` describes."""
-    tensors = {"q": q, "k": k, "v": v, "log_decay": raw_decay, "beta": raw_beta, "state": state, "state_out": state}
-    tensors |= {"decay_rate": decay_rate, "decay_bias": decay_bias, "state_slots": state_slots}
-    if cu_seqlens is not None:
-        tensors["cu_seqlens"] = cu_seqlens
-    return _OPS[DELTA](tensors, Settings(DELTA, None, cycles_heads), backend)["out"]
+    """A recurrence for a model's layer, in place, with the inputs and options that `problem.Recurrence` describes."""
+    tensors = inputs | {"state": state, "state_out": state, "state_slots": state_slots}
+    tensors |= {name: tensor for name, tensor in (("cu_seqlens", cu_seqlens), ("kept", kept)) if tensor is not None}
+    return _OPS[rule](tensors, Settings(rule, scale, cycles_heads), backend)["out"]
 
 
 def _recur(

@@ -28,10 +28,11 @@ class RecurrenceCase:
     lengths: tuple[int, ...] = ()  # of packed sequences, in place of the shape's batch and tokens
     slots: tuple[int, ...] = ()
     values: tuple[int, int] | None = None  # the delta rule's value heads and their size, if they differ
+    kept: tuple[int, ...] = ()  # of each packed sequence's tokens, by its state
 
     @property
     def name(self) -> str:
-        options = {"lengths": self.lengths, "slots": self.slots, "values": self.values}
+        options = {"lengths": self.lengths, "slots": self.slots, "values": self.values, "kept": self.kept}
         words = [
             type_name(self.dtype),
             "x".join(map(str, self.shape)),
@@ -83,6 +84,14 @@ class RecurrenceCase:
                 return torch.inf
             return max(nmse(result[0], out), nmse(result[1], state) * LIMITS[self.dtype] / state_limit)
 
+        if self.kept:
+            state, scale = kwargs["state"], None if self.op == DELTA else 1.0
+            keywords: dict[str, Any] = {name: kwargs[name] for name in ("cu_seqlens", "state_slots")}
+            keywords |= {"kept": random.indices(self.kept), "scale": scale}
+            arguments = (self.op, inputs, state)
+            return Trial(
+                recurrent.layer_recurrence, arguments, keywords, lambda out: error((out, state)), LIMITS[self.dtype]
+            )
         return Trial(getattr(recurrent, self.op), (), kwargs, error, LIMITS[self.dtype])
 
     def _inputs(self, random: Random) -> dict[str, Tensor]:
@@ -111,8 +120,11 @@ class RecurrenceCase:
         axis, sizes = (1, list(self.lengths)) if self.lengths else (0, [1] * self.shape[0])
         states, outs = start.double(), []
         for sequence, slot in enumerate(self.slots or range(len(sizes))):
-            own = {name: x if name == "u" else x.split(sizes, axis)[sequence] for name, x in inputs.items()}
-            out, state = reference.recur(self.op, own, start[slot, None], scale)
+            part = {name: x if name == "u" else x.split(sizes, axis)[sequence] for name, x in inputs.items()}
+            out, state = reference.recur(self.op, part, start[slot, None], scale)
+            if self.kept:
+                kept = {name: x[:, : self.kept[sequence]] for name, x in part.items()}
+                state = reference.recur(self.op, kept, start[slot, None], scale)[1]
             outs.append(out * (slot >= 0))
             if slot >= 0:
                 states[slot] = state[0]
@@ -131,6 +143,8 @@ def conformance() -> Iterator[RecurrenceCase]:
         yield replace(base, shape=(3, 1, 2, 64), slots=(4, -1, 1))
     delta = RecurrenceCase(DELTA, (2, 5, 2, 32), values=(6, 40))
     yield delta
+    for base in (delta, RecurrenceCase("rwkv7")):
+        yield replace(base, lengths=(4, 4, 3, 2), slots=(2, 0, -1, 3), kept=(0, 2, 1, 2))
     for dtype in (torch.float16, torch.bfloat16):
         yield replace(delta, shape=(2, 70, 2, 32), dtype=dtype, state="absent")
         yield replace(delta, lengths=(33, 1, 0, 64, 20, 5), slots=(5, 0, 1, 3, -1, 2), dtype=dtype)

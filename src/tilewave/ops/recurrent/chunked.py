@@ -36,7 +36,8 @@ def serves(problem: Recurrence, target: Target) -> bool:
     q, k = problem.inputs[:2]
     is_half = q.dtype.itemsize == 2 and q.dtype == k.dtype
     is_long = problem.sequences.tokens >= 16 + (problem.sequences.count if problem.sequences.cu_seqlens else 0)
-    return problem.rule == DELTA and is_half and is_long and 16 <= k.shape[3] <= _registers_for(target) * 2
+    is_whole = problem.sequences.kept is None
+    return problem.rule == DELTA and is_half and is_long and is_whole and 16 <= k.shape[3] <= _registers_for(target) * 2
 
 
 def _registers_for(target: Target) -> int:

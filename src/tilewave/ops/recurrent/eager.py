@@ -13,12 +13,14 @@ def run(problem: Recurrence, tensors: Tensors) -> None:
     if problem.rule == DELTA:
         inputs = _for_each_value_head(problem, inputs, tensors)
     out = tensors["out"].zero_()
-    for place, slot in problem.sequences.each(tensors):
+    for place, slot, kept in problem.sequences.each(tensors):
         state = tensors["state_out"][slot]
         state.copy_(tensors["state"][slot] if problem.state else 0.0)
         if problem.rule == "rwkv7":
             state = state.mT  # so every state is [key, value]
         for token, result in enumerate(out[place].unbind(1)):
+            if token == kept:
+                state = state.clone()
             columns = [every[place][:, token, :, :, None] for every in inputs]
             result.copy_(_step(problem.rule, state, columns, tensors) * problem.scale)
 

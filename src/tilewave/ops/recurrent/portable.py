@@ -10,7 +10,7 @@ import triton.language as tl
 from tilewave.kernels.addressing import Rows, row_start, unravel
 from tilewave.kernels.numbers import INTERPRETED, decode, encode
 from tilewave.kernels.overlap import pdl_wait
-from tilewave.kernels.sequences import find_state, find_tokens
+from tilewave.kernels.sequences import find_kept, find_state, find_tokens
 from tilewave.ops.recurrent import chunked
 from tilewave.ops.recurrent.operands import (
     Operands,
@@ -93,6 +93,7 @@ def recur(given: Operands, VALUES: tl.constexpr, USE_PDL: tl.constexpr) -> None:
     if given.rule == "rwkv6":
         bonus = decode(tl.load(_pointers(given.u, (head,), keys), keys < given.key_size, 0.0), tl.float32)
 
+    kept = find_kept(given.batch, sequence, length)
     ahead = _load_token(given, (outer, first), head, exists & (length > 0), values)
     for index in range(length):
         token = ahead
@@ -100,5 +101,9 @@ def recur(given: Operands, VALUES: tl.constexpr, USE_PDL: tl.constexpr) -> None:
         state, result = _step(given, state, token, head, bonus)
         rounded = encode(result * given.scale, given.out.base.dtype.element_ty)
         tl.store(_pointers(given.out, (outer, first + index, head), values), rounded, values < given.value_size)
-    if exists:
-        store_state(given, slot, head, values, state)
+        if given.batch.keeps_part:  # noqa: SIM102 (this test is made when compiling)
+            if exists & (index + 1 == kept):
+                store_state(given, slot, head, values, state)
+    if not given.batch.keeps_part:  # noqa: SIM102
+        if exists:
+            store_state(given, slot, head, values, state)

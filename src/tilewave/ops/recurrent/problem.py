@@ -57,7 +57,7 @@ def check(buffers: TensorSpecs, settings: Settings) -> Recurrence:
     if heads and (not key_heads or heads % key_heads):
         raise InvalidValueError(f"v has {heads} heads; that must be a whole multiple of k's {key_heads}")
     state = buffers.get("state")
-    sequences = SequencesSpec.check(first, state, buffers.get("cu_seqlens"), buffers.get("state_slots"))
+    sequences = SequencesSpec.check(first, buffers)
     for name in (names[0], "v"):
         spec = buffers[name].expect(FLOATS, *shapes[name])
         if not 1 <= spec.shape[3] <= MAX_HEAD_SIZE or sequences.count * heads > MAX_HEADS or tokens > MAX_TOKENS:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from tilewave.formats.table import FORMATS
+from tilewave.ops.advance.cases import AdvanceCase
 from tilewave.ops.attention.cases import AttentionCase
 from tilewave.ops.cache.cases import WriteCase
 from tilewave.ops.case import Case
@@ -15,6 +16,7 @@ from tilewave.ops.experts.cases import ExpertCase
 from tilewave.ops.linear.cases import LinearCase
 from tilewave.ops.merge.cases import MergeCase
 from tilewave.ops.norm.cases import NormCase
+from tilewave.ops.prepare.cases import NewTokens, PrepareCase
 from tilewave.ops.recurrent.cases import RecurrenceCase
 from tilewave.ops.recurrent.problem import DELTA, RULES
 from tilewave.ops.rope import Rope
@@ -77,6 +79,8 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "q6_K float32", LinearCase("q6_K", 32, 4096, 4096, torch.float32)
     yield "q6_K float16", EmbedCase("q6_K", 4096)
     yield "151936 tokens", SampleCase(151936)
+    yield "a step", PrepareCase((NewTokens(100, 4),))
+    yield "a step", AdvanceCase()
     yield "d128 float16 sinks", MergeCase((1, 1), sinks=True)
     for rule in RULES:
         for size, dtype in ((64, torch.float16), (128, torch.bfloat16), (128, torch.float32), (256, torch.bfloat16)):
@@ -84,6 +88,7 @@ def cases() -> Iterator[tuple[str, Case]]:
     delta = RecurrenceCase(DELTA, (64, 1, 16, 128), torch.bfloat16, slots=tuple(range(64)), values=(32, 128))
     yield "d128 bfloat16 slots", delta
     yield "d128 float16 packed", replace(delta, dtype=torch.float16, lengths=(8,) * 64)
+    yield "d128 bfloat16 drafts", replace(delta, lengths=(4,) * 64, kept=(2,) * 64)
     yield "d128 float16 decode", ConvolutionCase((1, 1), 8192, head_size=128)
     yield "d128 bfloat16 packed", ConvolutionCase((512, 1), 8192, head_size=128, dtype=torch.bfloat16)
     yield "2816 bfloat16", NormCase((4, 2816), ("weight", "residual", "scale"), torch.bfloat16)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 
-class Reply:
+class Detokenizer:
     """It holds back a character that lacks some of its bytes, and any text that could be the start of a stop string."""
 
     def __init__(self, decode: Callable[[Sequence[int]], str], stop: Sequence[str]) -> None:

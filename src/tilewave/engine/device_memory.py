@@ -1,0 +1,41 @@
+"""Divides what the weights leave of a device's memory among steps, CUDA graphs, a margin and the KV cache."""
+
+import torch
+
+from tilewave.engine.kv_cache.memory import CacheMemory, window_pages
+from tilewave.engine.limits import Limits
+from tilewave.layers.config import Config
+from tilewave.runtime import memory
+
+CONTEXT_BYTES = 3 * 2**28  # of `gpu_memory`, for the driver's context, its libraries and the kernels' code
+_MARGIN_BYTES = 2**29  # on a GPU: for later CUDA graphs, the sampler, copies to the host tier and other programs
+_UNKNOWN_BYTES = 2**40  # where a device does not say what is free, so that only a failed allocation stops growth
+_ACTIVATIONS = 32  # hidden states that a token takes at the peak of a step, where no CUDA graph has measured that
+_SHORT_SEQUENCE_PAGES = 8
+
+
+def most_sequences(caches: CacheMemory, limits: Limits, vocabulary: int) -> int:
+    """No more rows of logits are set aside than sequences could ever fit."""
+    blocks = {"pages": 0 if caches.fixed_pages else _SHORT_SEQUENCE_PAGES, "states": 1}
+    blocks["window"] = min(window_pages(caches.window, 0), _SHORT_SEQUENCE_PAGES)
+    each = 4 * vocabulary + sum(blocks[pool] * size for pool, size in caches.block_bytes.items())
+    return max(min(limits.sequences, _left(caches.device, limits, 0) // each), 1)
+
+
+def for_cache(caches: CacheMemory, limits: Limits, config: Config, taken: int, is_step_taken: bool) -> int:
+    """`taken` is what PyTorch has reserved beyond the weights."""
+    is_gpu = caches.device.type == "cuda"
+    if is_gpu:
+        before = memory.reserved(caches.device)
+        torch.cuda.empty_cache()
+        taken -= before - memory.reserved(caches.device)
+    left = _left(caches.device, limits, taken + caches.mapped_bytes) + caches.nbytes
+    step = 4 * (_ACTIVATIONS * limits.step_tokens * config.hidden_size + 2 * limits.sequences * config.vocab_size)
+    left -= 0 if is_step_taken else min(step, left // 2)
+    return left - min(_MARGIN_BYTES + caches.rounding_bytes, left // 2) if is_gpu else left
+
+
+def _left(device: torch.device, limits: Limits, taken: int) -> int:
+    free = memory.unreserved(device)
+    free = _UNKNOWN_BYTES if free is None else free
+    return free if limits.device_bytes is None else min(free, limits.device_bytes - taken)

@@ -1,0 +1,82 @@
+"""Moves memory to the pools that need it, within the budget."""
+
+import weakref
+from contextlib import suppress
+from functools import partial
+
+import torch
+
+from tilewave.engine.kv_cache.block_pool import BlockPool
+from tilewave.engine.kv_cache.budget import Budget
+from tilewave.engine.kv_cache.host_cache import HostCache
+from tilewave.engine.kv_cache.memory import MAX_BLOCKS, CacheMemory, Pool
+from tilewave.runtime import memory
+
+_SPARE_BYTES = 2**27  # that growing leaves, when another program has taken memory that the budget counted on
+
+
+class Pools:
+    def __init__(self, caches: CacheMemory, budget: Budget) -> None:
+        self._caches = caches
+        self._budget = budget
+        self.host = HostCache(caches, budget.host) if budget.host else None
+        self._pools = {  # which refer to this weakly, so that a dropped model's memory is freed at once
+            name: BlockPool(name, partial(Pools._grow, weakref.proxy(self), name), self.host if size else None)
+            for name, size in caches.block_bytes.items()
+        }
+        for name, pool in self._pools.items():
+            pool.extend(caches.sizes[name])
+
+    def __getitem__(self, name: Pool) -> BlockPool:
+        return self._pools[name]
+
+    def give_back(self) -> None:
+        """Shrink to what a short sequence needs. Idle prefixes go to the host tier, if there is one."""
+        for name in self._pools:
+            self._shrink(name, self._budget.least[name])
+        if self._caches.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def clear_for(self, pages: int) -> None:
+        """For a sequence that runs alone: its pages get memory before the other pools can take any."""
+        self.give_back()
+        self._grow("pages", pages, pages)
+
+    def _grow(self, name: Pool, needed: int, wanted: int) -> None:
+        """It takes half as much again where it may, so that growing is rare."""
+        pool, budget = self._pools[name], self._budget
+        if name == "pages" and self._caches.fixed_pages:
+            return
+        roomy = max(wanted, pool.size + pool.size // 2)
+        if needed > pool.size:
+            if self._affordable(name) < needed <= budget.share[name]:
+                for other in self._pools.keys() - {name}:
+                    self._shrink(other, budget.share[other])
+            most = self._affordable(name)
+            size = max(needed, min(roomy, (pool.size + most) // 2))
+        elif pool.size < budget.idle[name]:
+            most = self._affordable(name)
+            size = min(roomy, budget.idle[name], most)
+        else:
+            return
+        if pool.size < size <= most:
+            with suppress(MemoryError):  # then the request waits
+                self._caches.resize(name, size)
+                pool.extend(size)
+
+    def _affordable(self, name: Pool) -> int:
+        """The largest size that the budget and the device now allow."""
+        caches = self._caches
+        if not caches.block_bytes[name]:
+            return MAX_BLOCKS
+        left = self._budget.total - caches.nbytes
+        if (free := memory.unreserved(caches.device)) is not None:
+            left = min(left, free - caches.copying_bytes(name) - _SPARE_BYTES)
+        return min(caches.sizes[name] + max(left, 0) // caches.block_bytes[name], MAX_BLOCKS)
+
+    def _shrink(self, name: Pool, size: int) -> None:
+        pool = self._pools[name]
+        if size < pool.size and self._caches.block_bytes[name]:
+            pool.truncate(size)
+            if pool.size < self._caches.sizes[name]:
+                self._caches.resize(name, pool.size)

@@ -1,0 +1,60 @@
+"""A step that is under way on the device."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewave.engine.logprobs import StepLogprobs
+from tilewave.engine.request import Chunk, Request
+
+
+class QueuedStep:
+    """Its results are being copied to the host, and may be read after `wait`."""
+
+    def __init__(self, chunks: Sequence[Chunk], device: torch.device) -> None:
+        self.chunks = chunks
+        self.sampled: Tensor | None = None  # a token for each row of logits
+        self.counts: Tensor | None = None  # of each chunk's tokens that stand; None if there were no drafts
+        self.logits: dict[int, Tensor] = {}  # by chunk
+        self.logprobs: StepLogprobs | None = None
+        self.errors: dict[Request, Exception] = {}  # of those that failed alone
+        self.tokens = sum(chunk.end - chunk.start - chunk.drafts for chunk in chunks)
+        self.has_prompt = self.tokens > len(chunks)
+        self.is_typical = True  # whether its time says something about later steps
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._started: Any = self._mark() if self.has_prompt else None
+        self._ended: Any = None
+
+    def end(self) -> None:
+        """All its work has been queued."""
+        self._ended = self._mark()
+
+    def wait(self) -> None:
+        if self._stream is not None:
+            self._ended.synchronize()
+
+    def seconds(self) -> float:
+        """Of a step with a prompt."""
+        started, ended = self._started, self._ended
+        return ended - started if self._stream is None else started.elapsed_time(ended) / 1000
+
+    def new_tokens(self) -> dict[Request, tuple[int, list[int]]]:
+        """For each request that sampled: its first row of logits, and its tokens that stand."""
+        if self.sampled is None:
+            return {}
+        sampled = self.sampled.tolist()
+        counts = [1] * len(self.chunks) if self.counts is None else self.counts.tolist()
+        by_request, row = {}, 0
+        for chunk, count in zip(self.chunks, counts, strict=False):
+            if chunk.samples:
+                by_request[chunk.request] = row, sampled[row : row + count]
+            row += 1 + chunk.drafts
+        return by_request
+
+    def _mark(self) -> torch.cuda.Event | float:
+        if self._stream is None:
+            return time.perf_counter()
+        return self._stream.record_event(torch.cuda.Event(enable_timing=self.has_prompt))

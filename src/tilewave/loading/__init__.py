@@ -1,0 +1,62 @@
+"""`load`: from a file, a folder or a Hugging Face id to a model that is ready to run."""
+
+import os
+from typing import Any
+
+import torch
+
+from tilewave import checkpoints, models
+from tilewave.checkpoints.safetensors import SafetensorsCheckpoint
+from tilewave.engine.core import Engine
+from tilewave.engine.runner import Runner
+from tilewave.errors import UnsupportedError
+from tilewave.loading.blueprint import Blueprint
+from tilewave.loading.options import LoadOptions
+from tilewave.loading.precision import activation_type
+from tilewave.model import Model
+from tilewave.runtime import arguments
+from tilewave.runtime.keywords import keywords_of
+
+_NATIVE_ONLY = {
+    "cache_tokens needs": ["cache_tokens"],
+    "step_tokens needs": ["step_tokens"],
+    "k_format and v_format need": ["k_format", "v_format"],
+    "gpu_memory needs": ["gpu_memory"],
+}
+
+
+@keywords_of(LoadOptions)
+def load(source: str | os.PathLike[str], **options: Any) -> Model:
+    """Load a language model: a GGUF file, a folder of safetensors, or a Hugging Face id.
+
+    It goes to the GPU if there is one, in 16 bits, and else to the CPU in float32. `k_format` and `v_format` quantize
+    the KV cache. `context` limits a sequence's tokens, by default to the trained length. docs/models.md has the rest.
+    """
+    return load_with(source, LoadOptions(**options))
+
+
+def load_with(source: str | os.PathLike[str], options: LoadOptions) -> Model:
+    device = arguments.device(options.device)
+    checkpoint = checkpoints.find(source, options.mmap)
+    runner: Runner
+    if isinstance(checkpoint, SafetensorsCheckpoint) and not models.architecture(checkpoint):
+        runner = _in_transformers(checkpoint, device, options)
+        tokenizer = checkpoint.tokenizer()
+    else:
+        blueprint = Blueprint.of(checkpoint, options)
+        tokenizer = checkpoint.tokenizer()  # which refuses a vocabulary before any weight is read
+        runner = blueprint.runner()
+    engine = Engine(runner, prefix_cache=options.prefix_cache, suppressed_tokens=tokenizer.suppressed_tokens)
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()  # steps run on the default stream, and this may be another
+    return Model(engine, tokenizer)
+
+
+def _in_transformers(checkpoint: SafetensorsCheckpoint, device: torch.device, options: LoadOptions) -> Runner:
+    dtype = activation_type(options, device, checkpoint)
+    for words, names in _NATIVE_ONLY.items():
+        if any(getattr(options, name) is not None for name in names):
+            raise UnsupportedError(f"{words} one of the architectures {', '.join(models.SAFETENSORS)}")
+    from tilewave.engine.transformers_runner import TransformersRunner  # transformers takes seconds to import
+
+    return TransformersRunner(checkpoint, device, dtype, options.context, options.sequences, options.backend)

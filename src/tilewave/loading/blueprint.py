@@ -1,0 +1,144 @@
+"""A checkpoint that has been checked against its architecture, and the steps from there to a runner."""
+
+from collections.abc import Sequence
+from concurrent.futures import as_completed
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+
+from tilewave import models
+from tilewave.checkpoints.checkpoint import Checkpoint
+from tilewave.checkpoints.read_ahead import read_ahead
+from tilewave.checkpoints.weights import WeightLoader
+from tilewave.engine import warm_up
+from tilewave.engine.buckets import StepSize
+from tilewave.engine.device_memory import CONTEXT_BYTES
+from tilewave.engine.kv_cache.memory import step_tokens
+from tilewave.engine.limits import Limits
+from tilewave.engine.native_runner import NativeRunner
+from tilewave.errors import ModelError, OutOfMemoryError
+from tilewave.formats.qtensor import Stored
+from tilewave.layers.cache import CacheFormat
+from tilewave.layers.decoder import Decoder
+from tilewave.loading.options import LoadOptions
+from tilewave.loading.precision import activation_type
+from tilewave.runtime import arguments, memory
+
+_META = torch.device("meta")
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """Nothing is allocated yet."""
+
+    options: LoadOptions
+    architecture: models.Architecture
+    skeleton: Decoder  # on the meta device
+    weights: WeightLoader  # which knows what the skeleton asked for
+    device: torch.device
+    keep_quantized: bool
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, options: LoadOptions) -> Self:
+        architecture = models.architecture(checkpoint)
+        if architecture is None:
+            name, known = checkpoint.settings.get("model_type"), ", ".join(models.known(checkpoint))
+            raise ModelError(f"{checkpoint.description}: the architecture is {name!r:.40}; tilewave runs {known}")
+        device, backend = arguments.device(options.device), options.backend
+        dtype = activation_type(options, device, checkpoint)
+        weights = WeightLoader(checkpoint, _META, dtype, keep_quantized=True, backend=backend)
+        skeleton = architecture.build(weights)
+        weights.report_the_rest()
+        # PyTorch unpacks slowly, so without the kernels it is done once, if there is room.
+        has_kernels = backend != "torch" and (device.type == "cuda" or backend is not None)
+        room = min(memory.available(device) or 0, _allowed_bytes(options, device) or float("inf"))
+        has_room = weights.parameters * dtype.itemsize <= 0.6 * room
+        return cls(options, architecture, skeleton, weights, device, has_kernels or not has_room)
+
+    @property
+    def weight_bytes(self) -> int:
+        weights = self.weights
+        return weights.loaded_bytes if self.keep_quantized else weights.parameters * weights.dtype.itemsize
+
+    def distinct_layers(self) -> list[int]:
+        """The first of each kind, by its weights and its KV cache."""
+        weights = self.weights.layer_weights()
+        kinds = [(weights.get(layer), spec) for layer, spec in enumerate(self.skeleton.cache_specs)]
+        return sorted({kinds.index(kind) for kind in kinds})
+
+    def cache_format(self) -> CacheFormat:
+        return CacheFormat.of(*self.options.cache_formats(), self.skeleton.cache_specs, self.skeleton.dtype)
+
+    def limits(self, format: CacheFormat) -> Limits:
+        options, allowed = self.options, _allowed_bytes(self.options, self.device)
+        if allowed is not None and allowed <= self.weight_bytes:
+            raise OutOfMemoryError(
+                f"out of memory on {self.device}: the weights need {memory.in_words(self.weight_bytes)} and the driver "
+                f"{memory.in_words(CONTEXT_BYTES)}, and gpu_memory is {memory.in_words(allowed + CONTEXT_BYTES)}"
+            )
+        limits = Limits(
+            options.context or self.skeleton.config.trained_context,
+            cache_tokens=options.cache_tokens,
+            device_bytes=allowed and allowed - self.weight_bytes,
+            cache_ram=options.bytes_of("cache_ram"),
+        )
+        tokens = options.step_tokens or step_tokens(self.skeleton.cache_specs, format, limits)
+        return replace(limits, step_tokens=tokens, sequences=min(options.sequences, tokens))
+
+    def runner(self, steps: Sequence[StepSize] | None = None) -> NativeRunner:
+        """Read the weights, and capture the CUDA graphs of one sequence. A benchmark names its `steps` instead."""
+        format = self.cache_format()
+        limits, before = self.limits(format), memory.reserved(self.device)
+        usual = warm_up.of_one_sequence(limits) + warm_up.of_batches(limits)
+        decoder = self.load(format, limits, usual if steps is None else steps)
+        if limits.device_bytes is not None:  # PyTorch's blocks may have gaps between the weights
+            gaps = max(memory.reserved(self.device) - before - self.weight_bytes, 0)
+            limits = replace(limits, device_bytes=limits.device_bytes - gaps)
+        runner = NativeRunner(decoder, format, limits)
+        # With the torch back end, a CUDA graph takes seconds.
+        if steps is None and runner.graphs is not None and runner.attention_backend() != "torch":
+            warm_up.capture(runner, may_shorten=self.options.step_tokens is None)
+        return runner
+
+    def load(self, format: CacheFormat, limits: Limits, steps: Sequence[StepSize]) -> Decoder:
+        """Read the weights, and meanwhile compile the kernels of `steps`."""
+        other = "a 16-bit dtype" if self.weights.dtype.itemsize > 2 else "another device"
+        advice = f"use a smaller or more quantized model, or {other}"
+        with memory.allocating("the model", self.weight_bytes, self.device, advice):
+            builds = warm_up.begin_compiling(self.skeleton, format, limits, self.device, steps, self.distinct_layers())
+            console = Console(stderr=True)
+            try:
+                with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+                    decoder = self._read_weights(progress)
+                    if builds:
+                        for build in progress.track(as_completed(builds), len(builds), description="Compiling kernels"):
+                            build.result()
+            except BaseException:  # Python would wait for them at exit
+                for build in builds:
+                    build.cancel()
+                raise
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()  # the buffers of repacking, which are larger than a step needs
+        return decoder
+
+    def _read_weights(self, progress: Progress) -> Decoder:
+        checked = self.weights
+        task = progress.add_task("Loading weights", total=checked.parameters)
+
+        def counted(name: str) -> Stored:
+            tensor = read(name)
+            progress.advance(task, tensor.shape.numel())
+            return tensor
+
+        options: dict[str, Any] = {"keep_quantized": self.keep_quantized, "backend": checked.backend, "read": counted}
+        with read_ahead(checked.checkpoint, checked.names, self.device) as read:
+            return self.architecture.build(WeightLoader(checked.checkpoint, self.device, checked.dtype, **options))
+
+
+def _allowed_bytes(options: LoadOptions, device: torch.device) -> int | None:
+    """What `gpu_memory` leaves for tensors."""
+    size = options.bytes_of("gpu_memory")
+    return None if size is None or device.type == "cpu" else size - CONTEXT_BYTES

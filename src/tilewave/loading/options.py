@@ -1,0 +1,61 @@
+"""How a model is loaded. The library, the commands and the server all fill in this one record."""
+
+import re
+from dataclasses import dataclass
+
+import torch
+
+from tilewave.errors import InvalidValueError
+from tilewave.formats.table import Format
+from tilewave.layers.cache import cache_format
+from tilewave.runtime.arguments import integer
+from tilewave.runtime.dispatch import check_backend
+
+MAX_STEP_TOKENS = 2**16
+MAX_SEQUENCES = 1024
+
+_SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([KMGT])i?)?B?\s*", re.IGNORECASE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    """docs/models.md describes each."""
+
+    device: str | torch.device | None = None
+    dtype: str | torch.dtype | None = None
+    k_format: str | None = None
+    v_format: str | None = None
+    context: int | None = None
+    backend: str | None = None
+    mmap: bool | None = None
+    cache_tokens: int | None = None
+    prefix_cache: bool = True
+    step_tokens: int | None = None
+    sequences: int = 256
+    gpu_memory: int | str | None = None
+    cache_ram: int | str | None = None
+
+    def __post_init__(self) -> None:
+        check_backend(self.backend)
+        self.cache_formats()
+        limits = {"context": 2**62, "cache_tokens": 2**62, "step_tokens": MAX_STEP_TOKENS, "sequences": MAX_SEQUENCES}
+        for name, most in limits.items():
+            if getattr(self, name) is not None or name == "sequences":
+                object.__setattr__(self, name, integer(name, getattr(self, name), least=1, most=most))
+        self.bytes_of("gpu_memory")
+        self.bytes_of("cache_ram")
+
+    def cache_formats(self) -> tuple[Format | None, Format | None]:
+        k = None if self.k_format is None else cache_format("k_format", self.k_format)
+        return k, None if self.v_format is None else cache_format("v_format", self.v_format)
+
+    def bytes_of(self, name: str) -> int | None:
+        """A size, which may be text such as "12G". Its units are powers of 1024."""
+        size = getattr(self, name)
+        if not isinstance(size, str):
+            return None if size is None else integer(name, size, least=0)
+        if not (found := _SIZE.fullmatch(size)):
+            raise InvalidValueError(
+                f"{name} is {size!r:.40}; it must be a count of bytes, or a size such as 12G or 512M"
+            )
+        return int(float(found[1]) * 1024 ** " KMGT".index((found[2] or " ").upper()))

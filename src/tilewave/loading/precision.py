@@ -1,0 +1,36 @@
+"""The type that a model computes in."""
+
+import torch
+
+from tilewave import models
+from tilewave.checkpoints.checkpoint import Checkpoint
+from tilewave.errors import InvalidValueError
+from tilewave.formats.codec import FLOAT_TYPES
+from tilewave.layers.cache import float_type
+from tilewave.loading.options import LoadOptions
+from tilewave.runtime.tensor_spec import FLOATS, type_name
+
+_TYPES = {name: dtype for short, dtype in FLOAT_TYPES.items() if dtype in FLOATS for name in (short, type_name(dtype))}
+
+
+def activation_type(options: LoadOptions, device: torch.device, checkpoint: Checkpoint) -> torch.dtype:
+    """Float16 rounds eight times as finely as bfloat16, but ends at 65504, so it must be known to be enough."""
+    if options.dtype is not None:
+        if (name := str(options.dtype).removeprefix("torch.")) not in _TYPES:
+            raise InvalidValueError(f"dtype is {options.dtype!r}; it must be float16, bfloat16 or float32")
+        return _TYPES[name]
+    if device.type == "cpu":
+        return torch.float32
+    if of_cache := float_type([format for format in options.cache_formats() if format]):
+        return of_cache
+    if _fits_float16(checkpoint):
+        return torch.float16
+    has_bfloat16 = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bfloat16 else torch.float32
+
+
+def _fits_float16(checkpoint: Checkpoint) -> bool:
+    architecture = models.architecture(checkpoint)
+    stored = checkpoint.settings.get("dtype", checkpoint.settings.get("torch_dtype"))
+    is_narrow = stored != "bfloat16" if checkpoint.is_gguf else stored == "float16"
+    return is_narrow and (architecture is None or architecture.fits_float16) and not checkpoint.has_weight_scales
