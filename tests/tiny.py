@@ -54,7 +54,18 @@ def random_model(folder, config, maker=transformers.AutoModelForCausalLM):
     return model.eval().requires_grad_(False)
 
 
-def reciter(path, script, *, pre=None, template=None, extra=(), controls=(), gain=1.0):
+def with_keys(keys):
+    """A function that adds them to a GGUF writer."""
+
+    def add(writer):
+        adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
+        for key, value in keys.items():
+            adders.get(type(value), writer.add_array)(key, value)
+
+    return add
+
+
+def reciter(path, script, *, pre=None, template=None, extra=(), controls=(), gain=1.0, keys=None):
     """Write a GGUF model that follows each token of `script` with the next one, and any other token with the end.
 
     Its vocabulary is SentencePiece's, or with `pre` a byte-level one. The `extra` tokens are typed as ordinary text.
@@ -81,6 +92,8 @@ def reciter(path, script, *, pre=None, template=None, extra=(), controls=(), gai
         writer.add_token_scores([0.0] * len(tokens))
     if template:
         writer.add_chat_template(template)
+
+    with_keys(keys(tokens) if keys else {})(writer)
 
     places = [script.index(token) + 1 if token in script[:-1] else 0 for token in tokens]
     head = np.zeros((len(tokens), width))

@@ -28,8 +28,8 @@ def find(source: object, mmap: bool | None = None) -> Checkpoint:
         return GgufCheckpoint(Path(path), mmap)
     if name.startswith("random:"):
         return RandomCheckpoint(name)
-    repository, colon, quant = name.partition(":")
-    names = hub.file_names(repository)
-    if colon or hub.has_only_gguf(names):
-        return GgufCheckpoint(hub.gguf_file(repository, names, quant if colon else None), mmap)
-    return SafetensorsCheckpoint(name, None)
+    identifier, colon, quant = name.partition(":")
+    repository = hub.Repository(identifier)
+    if colon or repository.has_only_gguf:
+        return GgufCheckpoint(repository.gguf_file(quant if colon else None), mmap)
+    return SafetensorsCheckpoint(name, repository)

@@ -28,6 +28,7 @@ class GgufRope(NamedTuple):
 
     mode: str
     yarn: Mapping[str, float] = MappingProxyType({})  # further settings, by transformers' names
+    base: float = 10000.0  # of the layers with full attention, where the file has none
 
 
 class Checkpoint(ABC):
@@ -62,6 +63,10 @@ class Checkpoint(ABC):
         """The tensor that an architecture asks for, expecting it to have `shape`."""
         return self.tensors.get(name)
 
+    def scale(self, name: str) -> torch.Tensor | None:
+        """What a weight's stored values are multiplied by, on the host: one factor, or one for each of a stack."""
+        return None
+
     def rope(self, head_size: int, length: int, gguf: GgufRope, layer_type: str | None) -> Rope:
         """The rotary embedding at `length` tokens. In text, all axes of a position are equal, so it has one."""
         settings = {**self.assumed, **self.settings, "head_dim": head_size}
@@ -69,7 +74,7 @@ class Checkpoint(ABC):
         return replace(spec, mode="neox", sections=None) if spec.sections else spec
 
     def unused_settings(self) -> list[str]:
-        """Those that describe the model's arithmetic, and that nothing has read."""
+        """Those that could change the model's arithmetic, and that nothing has read."""
         return []
 
     def get(self, *keys: str, default: Any = None) -> Any:

@@ -2,60 +2,112 @@
 
 import glob
 import re
+import threading
 from collections import defaultdict
+from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from tilewave.errors import ModelError
 
 USUAL_QUANTS = ("Q4_K_M", "Q8_0")  # llama.cpp's choice where none is named
+_BRIEF_SECONDS = 1.5  # to wait for the hub, if the model was fetched before
+_PATIENT_SECONDS = 60
 
 _COMPANION = re.compile("mmproj|(?:mtp|dflash|eagle3|dspark)-")  # a projector or a draft model
 _GGUF = re.compile(r"(.+?)(?:-\d{5}-of-\d{5})?\.gguf")
 
 
-def download(repository: str, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
+class Repository:
+    """While the hub is slow or out of reach, it is the files that were fetched before, for as long as those will do."""
 
-    try:
-        return Path(snapshot_download(repository, allow_patterns=patterns))
-    except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
-        reason = " ".join(str(error).split())[:1000] or type(error).__name__  # a gate's terms come last
-        raise ModelError(f"{repository!r} is not a folder, and Hugging Face did not serve it: {reason}") from None
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.files: list[str] = []
+        self._listing = _begin_listing(name)
+        self._cached: Path | None = None  # while it stands in for the hub
+        with suppress(ModelError):
+            self._cached = self._snapshot([], local_files_only=True)
+        if (cached := self._cached) is None:
+            self._ask_the_hub()
+        else:
+            try:
+                self.files, self._cached = self._listing.result(_BRIEF_SECONDS), None
+            except Exception:  # the hub client raises its HTTP library's errors as well as its own
+                self.files = [path.relative_to(cached).as_posix() for path in cached.rglob("*")]
+
+    @property
+    def has_only_gguf(self) -> bool:
+        return {PurePosixPath(name).suffix for name in self.files} & {".gguf", ".safetensors"} == {".gguf"}
+
+    def download(self, required: list[str], patterns: list[str]) -> Path:
+        """The folder with those files, and any that match the patterns."""
+        if self._cached and not set(required) <= set(self.files):
+            self._ask_the_hub()
+        return self._cached or self._snapshot([*map(glob.escape, required), *patterns])
+
+    def gguf_file(self, quant: str | None) -> Path:
+        """Fetch the one model whose name ends in `quant`, in any letter case, with all its shards."""
+        if quant is not None and not re.fullmatch(r"[\w.-]+", quant):
+            raise ModelError(f"{quant!r} names no quantization; give one such as {self.name}:Q4_K_M")
+        models: dict[str, list[str]] = defaultdict(list)
+        for name in sorted(self.files):
+            if (found := _GGUF.fullmatch(name)) and not _COMPANION.search(PurePosixPath(name).name):
+                models[found[1]].append(name)
+        if chosen := _chosen(list(models), quant):
+            shards = _all_shards(models[chosen][0])
+            return self.download(shards, []) / shards[0]
+        if self._cached:
+            self._ask_the_hub()
+            return self.gguf_file(quant)
+        known = ", ".join(dict.fromkeys(re.split(r"[-./]", model)[-1] for model in models)) or "none"
+        wanted = quant or " or ".join(USUAL_QUANTS)
+        raise ModelError(f"{self.name} has no GGUF file whose name ends in {wanted}; it has {known}")
+
+    def _ask_the_hub(self) -> None:
+        try:
+            self.files, self._cached = self._listing.result(_PATIENT_SECONDS), None
+        except Exception as error:
+            silence = "" if self._listing.done() else f"it did not answer within {_PATIENT_SECONDS} seconds"
+            raise self._not_served(silence or error) from None
+
+    def _snapshot(self, patterns: list[str], local_files_only: bool = False) -> Path:
+        from huggingface_hub import snapshot_download
+
+        try:
+            return Path(snapshot_download(self.name, allow_patterns=patterns, local_files_only=local_files_only))
+        except Exception as error:
+            raise self._not_served(error) from None
+
+    def _not_served(self, cause: object) -> ModelError:
+        reason = " ".join(str(cause).split())[:1000] or type(cause).__name__  # a gate's terms come last
+        return ModelError(f"{self.name!r} is not a folder, and Hugging Face did not serve it: {reason}")
 
 
-def file_names(repository: str) -> list[str]:
+def _begin_listing(name: str) -> Future[list[str]]:
+    """The client has no timeout for this, and waits out a 429 or a 503. An executor's thread would hold up the exit."""
     from huggingface_hub import list_repo_files
 
-    try:
-        return list_repo_files(repository)
-    except Exception:  # out of reach: the client gives what it fetched before, or the reason
-        folder = download(repository, [])
-        return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+    listing: Future[list[str]] = Future()
+
+    def ask() -> None:
+        try:
+            listing.set_result(list_repo_files(name))
+        except Exception as error:
+            listing.set_exception(error)
+
+    threading.Thread(target=ask, name="tilewave-hub", daemon=True).start()
+    return listing
 
 
-def has_only_gguf(names: list[str]) -> bool:
-    return {PurePosixPath(name).suffix for name in names} & {".gguf", ".safetensors"} == {".gguf"}
+def _all_shards(name: str) -> list[str]:
+    if not (found := re.fullmatch(r"(.+)-\d{5}-of-(\d{5})\.gguf", name)):
+        return [name]
+    return [f"{found[1]}-{number:05}-of-{found[2]}.gguf" for number in range(1, max(int(found[2]), 1) + 1)]
 
 
-def gguf_file(repository: str, names: list[str], quant: str | None) -> Path:
-    """Fetch the one model among `names` that ends in `quant`, in any letter case, with all its shards."""
-    models: dict[str, list[str]] = defaultdict(list)
-    for name in sorted(names):
-        if (found := _GGUF.fullmatch(name)) and not _COMPANION.search(PurePosixPath(name).name):
-            models[found[1]].append(name)
-    shards = models[_chosen(repository, list(models), quant)]
-    return download(repository, [glob.escape(name) for name in shards]) / shards[0]
-
-
-def _chosen(repository: str, models: list[str], quant: str | None) -> str:
-    if quant is not None and not re.fullmatch(r"[\w.-]+", quant):
-        raise ModelError(f"{quant!r} names no quantization; give one such as {repository}:Q4_K_M")
+def _chosen(models: list[str], quant: str | None) -> str | None:
     for wanted in USUAL_QUANTS if quant is None else [quant]:
         if fitting := [model for model in models if re.search(rf"(?i)(?:^|[-._/]){re.escape(wanted)}$", model)]:
             return min(fitting, key=lambda model: len(PurePosixPath(model).name))
-    if quant is None and len(models) == 1:
-        return models[0]
-    known = ", ".join(dict.fromkeys(re.split(r"[-./]", model)[-1] for model in models)) or "none"
-    raise ModelError(
-        f"{repository} has no GGUF file whose name ends in {quant or ' or '.join(USUAL_QUANTS)}; it has {known}"
-    )
+    return models[0] if quant is None and len(models) == 1 else None

@@ -14,7 +14,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from tilewave.checkpoints.checkpoint import Checkpoint, TensorInfo
-from tilewave.checkpoints.hub import download
+from tilewave.checkpoints.hub import Repository
 from tilewave.checkpoints.tokenizer import Tokenizer
 from tilewave.errors import ModelError
 from tilewave.formats.qtensor import QTensor, Stored
@@ -23,21 +23,28 @@ from tilewave.formats.table import named
 MAX_JSON_BYTES = 2**26
 _DESCRIPTIONS = ["config.json", "generation_config.json", "model.safetensors.index.json"]
 _TOKENIZER = ["tokenizer*.json", "tokenizer.model", "*_tokens*.json", "vocab.json", "merges.txt", "*.jinja"]
+_TOKENIZER += ["tekken.json", "chat_template.json"]
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_ADAPTER = "adapter_config.json"
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _WEIGHT_TYPES = ("F16", "BF16", "F32")
 _TEXT_PART = re.compile(r"^(?:model\.)?language_model\.(?:model\.|(?=lm_head))?")
 _OTHER_PARTS = re.compile(
-    r"(?:model\.)?(?:visual|(?:vision|audio)_tower|multi_modal_projector|embed_(?:vision|audio))\."
+    r"(?:model\.)?(?:visual|(?:vision|audio)_(?:tower|embedder)|multi_modal_projector|embed_(?:vision|audio))\."
 )
 
 
 class SafetensorsCheckpoint(Checkpoint):
     settings_file = "config.json"
 
-    def __init__(self, source: str, folder: Path | None) -> None:
-        """With no folder, `source` is a repository."""
-        self._repository = None if folder else source
-        self.folder = folder or download(source, _DESCRIPTIONS)
+    def __init__(self, source: str, home: Path | Repository) -> None:
+        self._repository = repository = home if isinstance(home, Repository) else None
+        self.folder = home if isinstance(home, Path) else home.download(["config.json"], _DESCRIPTIONS)
+        if (self.folder / _ADAPTER).exists() or (repository and _ADAPTER in repository.files):
+            raise ModelError(
+                f"{source} has an adapter ({_ADAPTER}), which tilewave does not apply; merge it into the weights, as "
+                "PEFT's merge_and_unload does, or move it away to run the base model"
+            )
         if not (self.folder / "config.json").exists():
             hint = f"{source}:Q4_K_M or the like" if self._repository else "the file itself"
             raise ModelError(f"{source} has no config.json; for a GGUF model, give {hint}")
@@ -89,7 +96,7 @@ class SafetensorsCheckpoint(Checkpoint):
             if Path(name).name != name or not name.endswith(".safetensors"):
                 raise ModelError(f"the weight index lists {name!r}, which is no safetensors file in the model's folder")
         if self._repository:
-            self.folder = download(self._repository, [*_DESCRIPTIONS, *_TOKENIZER, *names])
+            self.folder = self._repository.download(names, [*_DESCRIPTIONS, *_TOKENIZER])
         homes: dict[str, Any] = {}
         for path in (self.folder / name for name in names):
             if not path.is_file():
@@ -156,21 +163,28 @@ class SafetensorsCheckpoint(Checkpoint):
         return QTensor.from_ggml(blocks, "mxfp4", self.tensors[name].shape)
 
     def tokenizer(self) -> Tokenizer:
-        declared = [self.settings, self.read_json("generation_config.json", required=False)]
-        present = any((self.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
-        build = partial(_load_tokenizer, self.folder) if present else None
-        ends, generation = [self._end_tokens, *(own.get("eos_token_id") for own in declared)], declared[1]
+        generation, build = self.read_json("generation_config.json", required=False), None
+        if any((self.folder / name).exists() for name in _VOCABULARIES):
+            processors_template = self.read_json("chat_template.json", required=False).get("chat_template")
+            build = partial(_load_tokenizer, self.folder, processors_template)
+        ends = [self._end_tokens, self.settings.get("eos_token_id"), generation.get("eos_token_id")]
         sampling = {name: generation[name] for name in _SAMPLING if generation.get(name) is not None}
         if generation.get("do_sample") is False:
             sampling["temperature"] = 0.0
-        return Tokenizer(self.description, build, ends, sampling=sampling)
+        suppressed = generation.get("suppress_tokens")
+        return Tokenizer(self.description, build, ends, sampling=sampling, suppressed_tokens=suppressed)
 
 
 def _scales_of(blocks: str) -> str:
     return blocks.removesuffix("_blocks") + "_scales"
 
 
-def _load_tokenizer(folder: Path) -> Any:
-    from transformers import AutoTokenizer
+def _load_tokenizer(folder: Path, processors_template: Any) -> Any:
+    import transformers
 
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    tokenizer.chat_template = tokenizer.chat_template or processors_template
+    # Older releases take a byte-level vocabulary for SentencePiece's if it is called LlamaTokenizer.
+    if tokenizer.encode("a b") == tokenizer.encode("ab") and "\u0120b" in tokenizer.get_vocab():
+        raise ValueError(f"transformers {transformers.__version__} drops its spaces; upgrade transformers")
+    return tokenizer

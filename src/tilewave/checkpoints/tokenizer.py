@@ -10,9 +10,14 @@ from tilewave.checkpoints import chat
 from tilewave.checkpoints.chat import Message
 from tilewave.errors import InvalidValueError, ModelError
 
-# Control tokens that stay in a reply, which could not be told into thinking, calls and answer without them.
+# Control tokens that stay in a reply, since its reasoning and tool calls are parsed by them.
 _HARMONY_MARKS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
 _GEMMA_MARKS = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>')
+# After these a model for code goes on to another file.
+INFILL_ENDINGS = (
+    *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<reponame>"),
+    "<|file_sep|>",
+)
 
 
 class Tokenizer:
@@ -59,7 +64,10 @@ class Tokenizer:
 
     @cached_property
     def stop_tokens(self) -> frozenset[int]:
-        declared = [*self._end_tokens, self._tokenizer.eos_token_id if self._build else None]
+        declared = list(self._end_tokens)
+        if self._build:
+            added = self._tokenizer.added_tokens_decoder.items()
+            declared += [self._tokenizer.eos_token_id, *(n for n, token in added if token.content in INFILL_ENDINGS)]
         lists = (ids if isinstance(ids, list) else [ids] for ids in declared)
         return frozenset(token for ids in lists for token in ids if isinstance(token, int))
 

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from copy import copy
 from functools import partial
 from itertools import groupby
@@ -47,6 +47,7 @@ class WeightLoader:
         self._prefix = ""
         self._asked: dict[str, tuple[int, Format]] = {}  # each tensor's parameters and format
         self._skipped: list[str] = []
+        self._unpacked: set[str] = set()  # those that cannot stay packed, whatever their format
 
     def __truediv__(self, name: str | int) -> Self:
         inner = copy(self)
@@ -78,13 +79,35 @@ class WeightLoader:
         self._check(name, info.shape if info and alike else list(shape))
         if self.device.type == "meta":
             return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
-        return values_of(self._read_stored(self._prefix + name), dtype or self.dtype).to(self.device).reshape(shape)
+        return self._values(name, dtype or self.dtype).reshape(shape)
 
     def matrices(self, rows: Mapping[str, int], columns: int, stacked: int = 0) -> list[Stored]:
-        """The named matrices, or stacks of that many, with the rows of neighbours of one format joined end to end."""
-        shapes = {name: [*[stacked] * (stacked > 0), count, columns] for name, count in rows.items()}
-        runs = groupby(shapes, lambda name: self._kept_format(self._check(name, shapes[name])))
-        return [self._joined({name: shapes[name] for name in names}, format) for format, names in runs]
+        """The named matrices, or stacks of that many. One with a scale is unpacked, so as to take it in."""
+        self._unpacked.update(
+            self._prefix + name for name in rows if self.checkpoint.scale(self._prefix + name) is not None
+        )
+        return self.scaled_matrices(rows, columns, stacked)[0]
+
+    def scaled_matrices(
+        self, rows: Mapping[str, int], columns: int, stacked: int = 0
+    ) -> tuple[list[Stored], Tensor | None]:
+        """The rows of neighbours of one format are joined end to end. Those that stay packed may need a scale.
+
+        The scales are float32, one for each row: [rows], or [stacked, rows].
+        """
+        leading = [stacked] if stacked else []
+        shapes = {name: [*leading, count, columns] for name, count in rows.items()}
+        for name, shape in shapes.items():
+            self._check(name, shape)
+        runs = groupby(shapes, lambda name: self._kept_format(self._prefix + name))
+        matrices = [self._joined({name: shapes[name] for name in names}, format) for format, names in runs]
+        packed = (name for name in rows if self._kept_format(self._prefix + name))
+        scales = {name: scale for name in packed if (scale := self.checkpoint.scale(self._prefix + name)) is not None}
+        if not scales:
+            return matrices, None
+        ones = torch.ones(1, device="cpu")
+        by_row = [scales.get(name, ones)[:, None].expand(stacked or 1, count) for name, count in rows.items()]
+        return matrices, torch.cat(by_row, 1).reshape(*leading, -1).to(self.device)
 
     @property
     def names(self) -> list[str]:
@@ -109,25 +132,26 @@ class WeightLoader:
 
     @property
     def loaded_bytes(self) -> int:
-        sizes = ((count, self._kept_format(format)) for count, format in self._asked.values())
+        sizes = ((count, self._kept_format(name)) for name, (count, _) in self._asked.items())
         return sum(format.nbytes(count) if format else count * self.dtype.itemsize for count, format in sizes)
 
     def report_the_rest(self) -> None:
-        """Once the architecture has asked for all it needs: refuse or mention what would be lost."""
+        """After the architecture has taken its part: refuse what could change the logits, and mention the rest."""
         description = self.checkpoint.description
         skipped, rest = tuple(self._skipped), self.checkpoint.tensors.keys() - self._asked
         unused = sorted(name for name in rest if not name.endswith(_DERIVED) and not name.startswith(skipped))
-        modules = {name.rpartition(".")[0] for name in self._asked}
-        for name in unused:
-            # A GGUF file holds only what its model computes with. A tensor beside a weight, such as a scale, alters it.
-            if self.checkpoint.is_gguf or name.rpartition(".")[0] in modules:
-                raise ModelError(f"{description} has a tensor that tilewave cannot use: {name!r:.80}")
-        warn_of_unused(description, unused + self.checkpoint.unused_settings())
+        if settings := self.checkpoint.unused_settings():
+            raise ModelError(f"{description} has a setting that tilewave cannot apply: {settings[0]!r:.80}")
+        if unused and self.checkpoint.is_gguf:  # which holds only what its model computes with
+            raise ModelError(f"{description} has a tensor that tilewave cannot use: {unused[0]!r:.80}")
+        check_unused(description, unused, self._asked)
 
-    def _kept_format(self, format: Format) -> Format | None:
-        return format if self._keep_quantized and (format.fused or format.name == "f8_e4m3") else None
+    def _kept_format(self, full_name: str) -> Format | None:
+        format = self._asked[full_name][1]
+        has_kernels = format.fused or format.name == "f8_e4m3"
+        return format if self._keep_quantized and has_kernels and full_name not in self._unpacked else None
 
-    def _check(self, name: str, shape: list[int]) -> Format:
+    def _check(self, name: str, shape: list[int]) -> None:
         name = self._prefix + name
         info = self.checkpoint.info(name, shape)
         if info is None:
@@ -137,7 +161,6 @@ class WeightLoader:
         if info.shape != shape:
             raise ModelError(f"{name} has shape {info.shape}; the model's configuration needs {shape}")
         self._asked[name] = prod(shape), info.format
-        return info.format
 
     def _joined(self, shapes: Mapping[str, list[int]], format: Format | None) -> Stored:
         for name, shape in shapes.items():
@@ -161,11 +184,31 @@ class WeightLoader:
         return joined
 
     def _read(self, name: str, format: Format | None) -> Stored:
-        tensor = self._read_stored(self._prefix + name)
-        return tensor if format else values_of(tensor, self.dtype).to(self.device)
+        return self._read_stored(self._prefix + name) if format else self._values(name, self.dtype)
+
+    def _values(self, name: str, dtype: torch.dtype) -> Tensor:
+        stored, scale = self._read_stored(self._prefix + name), self.checkpoint.scale(self._prefix + name)
+        if scale is not None:
+            factors = scale.to(stored.device).view(-1, *[1] * (len(stored.shape) - 1))
+            stored = values_of(stored, torch.float32) * factors
+        return values_of(stored, dtype).to(self.device)
 
 
-def warn_of_unused(description: str, names: list[str]) -> None:
-    if names:
-        listed = ", ".join(f"{name:.80}" for name in names[:3]) + (f" and {len(names) - 3} more" * (len(names) > 3))
+def check_unused(description: str, unused: list[str], used: Collection[str]) -> None:
+    """Of safetensors. Only a layer beyond the model's last, or a head for another task, cannot change the logits."""
+
+    def part(name: str) -> str:
+        layer = _IN_LAYER.match(name)
+        return layer[0] if layer else name.partition(".")[0]
+
+    layer_lists = {found[1] for name in used if (found := _IN_LAYER.match(name))}
+    running = set(map(part, used))
+    for name in unused:
+        is_in_other_list = (found := _IN_LAYER.match(name)) and found[1] not in layer_lists
+        if (name.partition(".")[0] if is_in_other_list else part(name)) in running:
+            raise ModelError(f"{description} has a tensor that tilewave cannot use: {name!r:.80}")
+    if unused:
+        listed = ", ".join(f"{name:.80}" for name in unused[:3]) + (
+            f" and {len(unused) - 3} more" if unused[3:] else ""
+        )
         warnings.warn(f"the model does not use these parts of {description}: {listed}", IgnoredWarning, stacklevel=5)

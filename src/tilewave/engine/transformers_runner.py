@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tilewave.adapters.transformers import register
 from tilewave.checkpoints.safetensors import SafetensorsCheckpoint
-from tilewave.checkpoints.weights import warn_of_unused
+from tilewave.checkpoints.weights import check_unused
 from tilewave.engine.limits import Limits
 from tilewave.engine.request import Chunk, Request
 from tilewave.engine.runner import Logits, sequence_table
@@ -138,5 +138,5 @@ def _load(
         )
         if report["missing_keys"]:  # which transformers would fill with random values
             raise ModelError(f"the weights of {checkpoint.description} lack {min(report['missing_keys'])}")
-        warn_of_unused(checkpoint.description, sorted(report["unexpected_keys"]))
+        check_unused(checkpoint.description, sorted(report["unexpected_keys"]), model.state_dict())
         return model.to(device)

@@ -64,6 +64,7 @@ class Router:
 class Stack(NamedTuple):
     weight: Stored  # [experts, outputs, inputs]
     bias: Tensor | None = None
+    scales: Tensor | None = None  # [experts, outputs], where the file keeps a factor beside packed weights
 
 
 @dataclass(frozen=True)
@@ -85,22 +86,28 @@ class Experts:
         self, x: Tensor, experts: Tensor, shares: Tensor, shared: Tensor | None = None, residual: Tensor | None = None
     ) -> Tensor:
         grouping: Tensors = {}
-        gate = self.gate if len(self.gate_up) == 1 else None
-        halves = [
-            project_experts(x, weight, experts, bias, gate=gate, grouping=grouping, backend=self.backend)
-            for weight, bias in self.gate_up
-        ]
-        inner = halves[0] if gate else gated(torch.cat(halves, 2), self.gate)
+        gate = self.gate if len(self.gate_up) == 1 and self.gate_up[0].scales is None else None
+        halves = [self._project(x, stack, experts, gate, grouping) for stack in self.gate_up]
+        inner = halves[0] if gate else gated(torch.cat(halves, 2), self.gate).to(x.dtype)
+        if self.down.scales is not None:  # which are the same for all of an expert's outputs
+            inner = (inner * self.down.scales[:, :1][experts]).to(x.dtype)
         return project_experts(
             inner, self.down.weight, experts, self.down.bias,
             shares=shares, shared=shared, residual=residual, grouping=grouping, backend=self.backend,
         )  # fmt: skip
 
+    def _project(self, x: Tensor, stack: Stack, experts: Tensor, gate: Gate | None, grouping: Tensors) -> Tensor:
+        weight, bias, scales = stack
+        if scales is None:
+            return project_experts(x, weight, experts, bias, gate=gate, grouping=grouping, backend=self.backend)
+        sums = project_experts(x, weight, experts, grouping=grouping, backend=self.backend) * scales[experts]
+        return sums if bias is None else sums + bias[experts]
+
 
 def load_stacks(weights: WeightLoader, count: int, outputs: dict[str, int], inputs: int) -> list[Stack]:
     """A file may hold each expert's matrices apart, or stacked, or stacked and transposed."""
     first, size = next(iter(outputs.items()))
-    stored = weights.info(first)
+    stored, scales, biases = weights.info(first), None, None
     if weights.has(f"0.{first}.weight"):
         apart = {f"{expert}.{name}.weight": rows for expert in range(count) for name, rows in outputs.items()}
         stacks = [
@@ -110,11 +117,12 @@ def load_stacks(weights: WeightLoader, count: int, outputs: dict[str, int], inpu
     elif stored and stored.shape == [count, inputs, size] != [count, size, inputs] and len(outputs) == 1:
         stacks = [weights.tensor(first, count, inputs, size).mT.contiguous()]
     else:
-        stacks = weights.matrices(outputs, inputs, stacked=count)
-    if not weights.has(f"{first}_bias"):
-        return [Stack(stack) for stack in stacks]
-    biases = torch.cat([weights.tensor(f"{name}_bias", count, rows) for name, rows in outputs.items()], 1)
-    return list(map(Stack, stacks, biases.split([stack.shape[1] for stack in stacks], 1)))
+        stacks, scales = weights.scaled_matrices(outputs, inputs, stacked=count)
+    if weights.has(f"{first}_bias"):
+        biases = torch.cat([weights.tensor(f"{name}_bias", count, rows) for name, rows in outputs.items()], 1)
+    sizes = [stack.shape[1] for stack in stacks]
+    parts = ([None] * len(sizes) if joined is None else joined.split(sizes, 1) for joined in (biases, scales))
+    return list(map(Stack, stacks, *parts))
 
 
 @dataclass(frozen=True)

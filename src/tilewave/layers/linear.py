@@ -10,6 +10,7 @@ from tilewave.checkpoints.weights import WeightLoader
 from tilewave.formats.qtensor import Stored
 from tilewave.layers.norm import Normed
 from tilewave.ops.linear import project
+from tilewave.ops.linear.eager import gated
 from tilewave.ops.linear.problem import Gate
 
 
@@ -23,19 +24,25 @@ class Linear:
     weights: list[Stored]  # whose rows follow one another; several if their formats differ
     bias: Tensor | None
     backend: str | None
+    scales: Tensor | None = None  # of each output, where the file keeps a factor beside packed weights
 
     @classmethod
     def load(cls, weights: WeightLoader, outputs: Mapping[str, int], inputs: int, *, bias: bool = False) -> Self:
         """One product for all the named modules. It has a bias if `bias` demands one, or the checkpoint holds one."""
-        matrices = weights.matrices({f"{name}.weight": size for name, size in outputs.items()}, inputs)
+        matrices, scales = weights.scaled_matrices({f"{name}.weight": size for name, size in outputs.items()}, inputs)
         biases = {f"{name}.bias": size for name, size in outputs.items()}
         biased = bias or any(map(weights.has, biases))
-        return cls(matrices, weights.vector(biases) if biased else None, weights.backend)
+        return cls(matrices, weights.vector(biases) if biased else None, weights.backend, scales)
 
     def __call__(self, x: Tensor | Normed, *, gate: Gate | None = None, residual: Tensor | None = None) -> Tensor:
         """[T, inputs] -> [T, outputs]. With a `gate`: the outputs' first half, activated, times their second half."""
         x, norm, epsilon = x if isinstance(x, Normed) else (x, None, 0.0)
         backend = product_backend(self.backend)
+        if self.scales is not None:
+            sums = project(x, self.weights, norm=norm, epsilon=epsilon, backend=backend) * self.scales
+            sums = sums if self.bias is None else sums + self.bias
+            out = gated(sums, gate) if gate else sums
+            return (out if residual is None else out + residual).to(x.dtype)
         return project(
             x, self.weights, self.bias, norm=norm, epsilon=epsilon, gate=gate, residual=residual, backend=backend
         )

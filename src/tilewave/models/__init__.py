@@ -41,7 +41,7 @@ ARCHITECTURES = (
     Architecture(qwen3next.build, "qwen3_next qwen3_5_text qwen3_5_moe_text", "qwen3next qwen35 qwen35moe"),
     Architecture(gpt_oss.build, "gpt_oss", "gpt-oss"),
     Architecture(gemma3.build, "gemma3_text", "gemma3"),
-    Architecture(gemma4.build, "gemma4_text", "gemma4"),
+    Architecture(gemma4.build, "gemma4_text gemma4_unified_text", "gemma4"),
     Architecture(deepseek2.build, "deepseek_v2 deepseek_v3 glm4_moe_lite", "deepseek2"),
     Architecture(glm4moe.build, "glm4_moe", "glm4moe"),
     Architecture(granite.build, "granite granitemoe", "granite granitemoe"),
@@ -53,6 +53,7 @@ GGUF = {name: own for own in ARCHITECTURES for name in own.gguf.split()}
 MULTIMODAL = (
     "gemma3",
     "gemma4",
+    "gemma4_unified",
     "mistral3",
     "qwen2_vl",
     "qwen2_5_vl",

@@ -16,6 +16,7 @@ from tilewave.layers.mlp import Mlp
 from tilewave.layers.norm import RmsNorm
 
 GGUF_NAMES = {"ffn_norm": "pre_feedforward_layernorm", "post_ffw_norm": "post_feedforward_layernorm"}
+_ROPE = NEOX._replace(base=1e6)
 # The larger models' config.json leave these out.
 DEFAULTS = {
     **{"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26},
@@ -48,7 +49,9 @@ def build(weights: WeightLoader) -> Decoder:
     checkpoint.expect("use_bidirectional_attention", False)
     config = Config.read(checkpoint, gate="gelu", norms_from_zero=True)
     windows = layer_windows(checkpoint, config)
-    sliding, full = (Heads.read(checkpoint, NEOX, kind) for kind in ("sliding_attention", "full_attention"))
+    if checkpoint.is_gguf and not checkpoint.get("attention.sliding_window"):  # as in Rnj-1
+        windows = [None] * config.layers
+    sliding, full = (Heads.read(checkpoint, _ROPE, kind) for kind in ("sliding_attention", "full_attention"))
     # No key of a GGUF file holds this. Only the 27B model, of 62 layers, has another value than the head size.
     in_gguf = config.hidden_size / full.count if config.layers == 62 else full.size
     scale = checkpoint.factor("query_pre_attn_scalar", default=in_gguf if checkpoint.is_gguf else 256) ** -0.5

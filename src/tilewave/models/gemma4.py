@@ -79,6 +79,8 @@ def build(weights: WeightLoader) -> Decoder:
     checkpoint = weights.checkpoint
     weights.rename(gguf=_GGUF_NAMES, safetensors=_NAMES)
     checkpoint.assumed = DEFAULTS | {"vocab_size": 262144, "sliding_window": 512, "hidden_size_per_layer_input": 256}
+    if checkpoint.get("model_type") == "gemma4_unified_text":
+        checkpoint.assumed = {**checkpoint.assumed, "sliding_window": 1024, "hidden_size_per_layer_input": 0}
     checkpoint.expect("use_bidirectional_attention", False, "vision")
     config = Config.read(checkpoint, gate="gelu")
     windows = layer_windows(checkpoint, config)

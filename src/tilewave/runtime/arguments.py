@@ -1,15 +1,15 @@
 """Checks for the arguments that are not tensors, and for tensor contents under TILEWAVE_DEBUG=1."""
 
 import math
-import os
 from numbers import Integral, Real
 
 import torch
 
 from tilewave.errors import InvalidTypeError, InvalidValueError
+from tilewave.runtime.compat.python import environment_variable
 from tilewave.runtime.tracing import Size
 
-_DEBUG_KEY = os.environ.encodekey("TILEWAVE_DEBUG")
+_debug_variable = environment_variable("TILEWAVE_DEBUG")
 
 
 def number(name: str, value: object, *, least: float = -math.inf, most: float = math.inf) -> float:
@@ -59,8 +59,7 @@ def tensor_or_number(tensors: dict[str, torch.Tensor], name: str, factor: float 
 
 def debugging() -> bool:
     """Whether to check values that live on the device, at the price of waiting for it."""
-    # Every call asks, and os.environ takes 2 µs to find a name missing.
-    return _DEBUG_KEY in os.environ._data and os.environ["TILEWAVE_DEBUG"] not in ("", "0")  # type: ignore[attr-defined]
+    return _debug_variable() not in ("", "0")
 
 
 def within(name: str, values: torch.Tensor, least: int, most: int) -> None:

@@ -124,9 +124,11 @@ class Op(Generic[P]):
             return run
         run, replayed = self._prepare(tensors, settings, backend)
         if replayed and family:
-            family.learn(
-                numbers, tensors, settings, partial(self._replay, next(iter(tensors.values())).device, backend)
-            )
+            replay = partial(self._replay, next(iter(tensors.values())).device, backend)
+            try:
+                family.learn(numbers, tensors, settings, replay)
+            except TypeError as error:  # from C code that takes only a real integer
+                _warn_once(f"{self.name} plans each new length afresh, which is slower: {error}")
         elif replayed:
             _remember(self._families, (kind, backend), templates.Family(numbers))
         return run

@@ -10,6 +10,7 @@ import torch
 
 from tilewave.formats.qtensor import planes_of
 from tilewave.runtime.compat import compiler, pytorch
+from tilewave.runtime.compat.descriptors import rebased
 from tilewave.runtime.launch import Launch, Plan, ceil_div, map_arguments
 from tilewave.runtime.tensor_spec import ConstantSpec, Tensors, TensorSpec
 from tilewave.runtime.tracing import Size
@@ -125,7 +126,7 @@ def _filler(
             return f"rebased({constant}, *{source((argument.base, tuple(argument.shape), tuple(argument.strides)))})"
         return constant
 
-    names = {"constants": constants, "rebased": _rebased, "planes": planes_of}
+    names = {"constants": constants, "rebased": rebased, "planes": planes_of}
     fill = eval(_code(f"lambda addresses, scratch, traced: {source(arguments)}"), names)
     return eval(_code(f"lambda tensors: ({''.join(addresses)})"), names), fill, tuple(traced)
 
@@ -134,20 +135,6 @@ def _filler(
 def _code(expression: str) -> CodeType:
     """The plans of a model's layers and steps share a few expressions."""
     return compile(expression, "<arguments>", "eval")
-
-
-class _Address(int):
-    """All that Triton's launcher asks of a descriptor's tensor."""
-
-    def data_ptr(self) -> int:
-        return int(self)
-
-
-def _rebased(descriptor: Any, address: int, shape: Sequence[int], strides: Sequence[int]) -> Any:
-    """A copy of a TMA descriptor for another tensor, without repeating its checks."""
-    copy = object.__new__(type(descriptor))
-    copy.__dict__ = {**descriptor.__dict__, "base": _Address(address), "shape": shape, "strides": strides}
-    return copy
 
 
 def interpret(plan: Plan, tensors: Tensors) -> None:

@@ -55,18 +55,29 @@ def _arithmetic(apply: Callable[[Any, Any], Any], sign: str) -> tuple[Any, Any]:
 
     def calculate(trace: Trace, left: Any, right: Any) -> Any:
         if not (isinstance(left, int) and isinstance(right, int)):
-            return apply(*(int(own) if type(own) is Size else own for own in (left, right)))
+            return apply(_exact(left), _exact(right))
         return trace.size(f"{_source(left)} {sign} {_source(right)}", apply(untraced(left), untraced(right)))
 
-    return lambda own, other: calculate(own.trace, own, other), lambda own, other: calculate(own.trace, other, own)
+    return lambda size, other: calculate(size.trace, size, other), lambda size, other: calculate(
+        size.trace, other, size
+    )
+
+
+def _of_exact_values(apply: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+    """As `_arithmetic`, for an operator whose result need not be an integer."""
+    return lambda size, other: apply(int(size), _exact(other)), lambda size, other: apply(_exact(other), int(size))
+
+
+def _exact(value: Any) -> Any:
+    return int(value) if type(value) is Size else value
 
 
 def _comparison(apply: Callable[[Any, Any], bool], sign: str) -> Any:
-    def compare(own: "Size", other: Any) -> Any:
+    def compare(size: "Size", other: Any) -> Any:
         if not isinstance(other, int | float):
             return NotImplemented
-        holds = apply(own.value, untraced(other))
-        own.trace.guard(f"{'' if holds else 'not '}{own.name} {sign} {_source(other)}")
+        holds = apply(size.value, untraced(other))
+        size.trace.guard(f"{'' if holds else 'not '}{size.name} {sign} {_source(other)}")
         return holds
 
     return compare
@@ -89,12 +100,35 @@ class Size:
     __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv, "//")
     __mod__, __rmod__ = _arithmetic(operator.mod, "%")
     __lshift__, __rlshift__ = _arithmetic(operator.lshift, "<<")
+    __rshift__, __rrshift__ = _arithmetic(operator.rshift, ">>")
+    __and__, __rand__ = _arithmetic(operator.and_, "&")
+    __or__, __ror__ = _arithmetic(operator.or_, "|")
+    __xor__, __rxor__ = _arithmetic(operator.xor, "^")
+    __truediv__, __rtruediv__ = _of_exact_values(operator.truediv)
+    __pow__, __rpow__ = _of_exact_values(operator.pow)
     __eq__, __ne__ = _comparison(operator.eq, "=="), _comparison(operator.ne, "!=")
     __lt__, __le__ = _comparison(operator.lt, "<"), _comparison(operator.le, "<=")
     __gt__, __ge__ = _comparison(operator.gt, ">"), _comparison(operator.ge, ">=")
 
     def __neg__(self) -> Any:
         return self.trace.size(f"-{self.name}", -self.value)
+
+    def __pos__(self) -> Any:
+        return self
+
+    def __abs__(self) -> Any:
+        return self.trace.size(f"abs({self.name})", abs(self.value))
+
+    def __invert__(self) -> Any:
+        return -self - 1
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
+    __floor__ = __ceil__ = __trunc__ = __pos__
 
     def bit_length(self) -> Any:
         return self.trace.size(f"{self.name}.bit_length()", self.value.bit_length())
@@ -106,8 +140,17 @@ class Size:
         self.trace.guard(f"{self.name} == {self.value}")
         return self.value
 
-    def __pow__(self, exponent: float) -> Any:
-        return int(self) ** exponent
+    def __round__(self, digits: int | None = None) -> int:
+        return round(int(self), digits)
+
+    def __format__(self, specification: str) -> str:
+        return format(int(self), specification)
+
+    def __getattr__(self, name: str) -> Any:
+        """The other methods and fields of an integer."""
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(int(self), name)
 
     def __hash__(self) -> int:
         return hash(int(self))

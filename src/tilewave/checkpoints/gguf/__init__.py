@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from tilewave.checkpoints.checkpoint import Checkpoint, GgufRope, TensorInfo
-from tilewave.checkpoints.gguf import header, vocabulary
+from tilewave.checkpoints.gguf import header, keys, vocabulary
 from tilewave.checkpoints.gguf.names import SAMPLING, SETTINGS, TENSORS, renamed
 from tilewave.checkpoints.tokenizer import Tokenizer
 from tilewave.errors import ModelError
@@ -21,13 +21,9 @@ from tilewave.ops.rope.config import yarn_fields
 
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 _STAGED_BYTES = 2**23
+_SCALE = " scale"
 _FREQUENCY_FACTORS = "rope_freqs.weight"
 _YARN = {"beta_fast": "beta_fast", "beta_slow": "beta_slow", "truncate": "truncate", "attn_factor": "attention_factor"}
-# These repeat what the tensors' shapes say, or only describe the training, or only matter for images.
-_REDUNDANT = (
-    *("vocab_size", "attention.value_length", "attention.value_length_swa", "rope.scaling.finetuned"),
-    *("rope.dimension_sections", "n_deepstack_layers"),
-)
 
 
 class GgufCheckpoint(Checkpoint):
@@ -41,10 +37,14 @@ class GgufCheckpoint(Checkpoint):
         self._names: Mapping[str, str] = {}
         architecture = self.metadata.get("general.architecture")
         prefix = f"{architecture}."
-        self._own = {key.removeprefix(prefix): value for key, value in self.metadata.items() if key.startswith(prefix)}
-        self._used = set(_REDUNDANT)
+        self._keys = {key.removeprefix(prefix): value for key, value in self.metadata.items() if key.startswith(prefix)}
+        for alias, name in keys.ALIASES.items():
+            if alias in self._keys:
+                self._keys.setdefault(name, self._keys.pop(alias))
+        self._read_keys: set[str] = set()
+        self.has_weight_scales = any(name.endswith(".scale") for name in entries)
 
-        settings = {theirs: self.key(ours) for ours, theirs in SETTINGS.items() if ours in self._own}
+        settings = {theirs: self.key(ours) for ours, theirs in SETTINGS.items() if ours in self._keys}
         settings["model_type"] = architecture
         settings["tie_word_embeddings"] = "output.weight" not in entries
         if embeddings := entries.get("token_embd.weight"):
@@ -56,7 +56,7 @@ class GgufCheckpoint(Checkpoint):
         self.settings = settings
 
     def _named(self, keys: tuple[str, ...]) -> str:
-        return next((f"{own} ({setting})" for own, setting in SETTINGS.items() if setting == keys[-1]), keys[-1])
+        return next((f"{key} ({setting})" for key, setting in SETTINGS.items() if setting == keys[-1]), keys[-1])
 
     def rename(self, names: Mapping[str, str]) -> None:
         self._names = names
@@ -65,29 +65,40 @@ class GgufCheckpoint(Checkpoint):
 
     @cached_property
     def _entries(self) -> dict[str, header.Entry]:
-        table = {**TENSORS, **self._names}
-        entries = {renamed(name, table): entry for name, entry in self._stored.items()}
-        if len(entries) < len(self._stored):
+        """A weight's scale goes by the weight's name and `_SCALE`."""
+        table, entries = {**TENSORS, **self._names}, []
+        for name, entry in self._stored.items():
+            module, _, ending = name.rpartition(".")
+            weight, usual = self._stored.get(f"{module}.weight"), renamed(name, table)
+            is_claimed = name.split(".", 2)[-1] in self._names
+            if weight and not is_claimed and len(weight.shape) > 1 and entry.shape in ([1], weight.shape[:-2]):
+                if ending == "input_scale":  # by which a kernel of 4 or 8 bits would round its activations
+                    continue
+                usual = renamed(f"{module}.weight", table) + _SCALE if ending == "scale" else usual
+            entries.append((usual, entry))
+        if len(dict(entries)) < len(entries):
             raise ModelError(f"{self.description} has two tensors for one weight")
-        return entries
+        return dict(entries)
 
     def _setting(self, key: str) -> Any:
         return self.settings.get(key, self.key(key))
 
     def key(self, name: str, default: Any = None) -> Any:
         """The value of one of the architecture's own keys, such as `rope.freq_base`."""
-        self._used.add(name)
-        return self._own.get(name, default)
+        self._read_keys.add(name)
+        return self._keys.get(name, default)
 
     def unused_settings(self) -> list[str]:
-        # A key that is off asks for nothing, except for the one that is on by default.
-        unread = (name for name in self._own if name not in self._used)
-        return sorted(name for name in unread if not np.array_equal(self._own[name], name == "attention.causal"))
+        foreign = keys.foreign(self.metadata, self.settings["model_type"], self._stored)
+        return keys.unread(self._keys, self._read_keys) + foreign
 
     @cached_property
     def tensors(self) -> dict[str, TensorInfo]:
-        weights = (item for item in self._entries.items() if item[0] != _FREQUENCY_FACTORS)
-        return {name: TensorInfo(entry.shape, entry.format) for name, entry in weights}
+        weights = (name for name in self._entries if name != _FREQUENCY_FACTORS and not name.endswith(_SCALE))
+        return {name: TensorInfo(self._entries[name].shape, self._entries[name].format) for name in weights}
+
+    def scale(self, name: str) -> torch.Tensor | None:
+        return self.read(name + _SCALE, torch.device("cpu")).dequantize() if name + _SCALE in self._entries else None
 
     def read(self, name: str, device: torch.device) -> QTensor:
         entry = self._entries[name]
@@ -109,7 +120,10 @@ class GgufCheckpoint(Checkpoint):
         stored = {name: self.metadata.get(f"general.sampling.{key}") for key, name in SAMPLING.items()}
         sampling = {name: value for name, value in stored.items() if value is not None}
         ends = vocabulary.stop_tokens(self.metadata)
-        return Tokenizer(self.description, build, ends, chats_need_start=True, sampling=sampling)
+        suppressed = np.asarray(self.metadata.get("tokenizer.ggml.suppress_tokens", [])).tolist()
+        return Tokenizer(
+            self.description, build, ends, chats_need_start=True, sampling=sampling, suppressed_tokens=suppressed
+        )
 
     def rope(self, head_size: int, length: int, gguf: GgufRope, layer_type: str | None) -> Rope:
         if layer_type == "sliding_attention":  # which is never scaled
@@ -126,13 +140,17 @@ class GgufCheckpoint(Checkpoint):
         if scaling == "yarn":
             stored = {theirs: self.key(f"rope.scaling.yarn_{ours}") for ours, theirs in _YARN.items()}
             given = {name: value for name, value in stored.items() if value is not None}
+            # The converter writes either of two settings here. `attention_factor` is the whole gain, which YaRN raises
+            # above 1. `attn_factor` is 1 or less in the published models, and transformers and llama.cpp ignore it.
+            if given.get("attention_factor", 2) <= 1:
+                del given["attention_factor"]
             fields = yarn_fields({**gguf.yarn, **given}, original, stretch)
         fields["attn_factor"] *= self.key("rope.scaling.attn_factor", 1.0)
         if factors := self._entries.get(_FREQUENCY_FACTORS):
             if factors.size > 2**16:
                 raise ValueError(f"{_FREQUENCY_FACTORS} has shape {factors.shape}; it must hold one factor a pair")
             fields["freq_factors"] = self.read(_FREQUENCY_FACTORS, torch.device("cpu")).dequantize().tolist()
-        dims, base = self.key("rope.dimension_count", head_size), self.key("rope.freq_base", 10000.0)
+        dims, base = self.key("rope.dimension_count", head_size), self.key("rope.freq_base", gguf.base)
         return Rope(dims, mode=gguf.mode, base=base, **fields)
 
 
@@ -143,16 +161,16 @@ def _read_shards(path: Path) -> tuple[dict[str, Any], dict[str, header.Entry]]:
     paths = [path]
     if shard and count:
         paths = [path.with_name(f"{shard[1]}-{n:05}-of-{count:05}.gguf") for n in range(1, count + 1)]
-    for own in paths:
-        if not os.path.isfile(own):  # noqa: PTH113 (pathlib raises for a name that is too long)
-            raise ModelError(f"{own} is missing" + (f": the model has {count} shards" if count else ""))
+    for shard_path in paths:
+        if not os.path.isfile(shard_path):  # noqa: PTH113 (pathlib raises for a name that is too long)
+            raise ModelError(f"{shard_path} is missing" + (f": the model has {count} shards" if count else ""))
     metadata, entries = header.read(paths[0])
     if (declared := str(metadata.get("split.count", 0))) not in ("0", str(len(paths))):
         raise ModelError(f"{path} is one of {declared:.9} shards; name them NAME-00001-of-0000N.gguf and so on")
-    for own in paths[1:]:
-        more = header.read(own)[1]
+    for shard_path in paths[1:]:
+        more = header.read(shard_path)[1]
         if repeated := entries.keys() & more.keys():
-            raise ModelError(f"the tensor {min(repeated)!r:.80} stands in {own} and in another shard")
+            raise ModelError(f"the tensor {min(repeated)!r:.80} stands in {shard_path} and in another shard")
         entries |= more
     return metadata, entries
 

@@ -7,12 +7,15 @@ from itertools import groupby
 from typing import Any
 
 from tilewave.checkpoints.gguf.splits import FAMILIES
+from tilewave.checkpoints.tokenizer import INFILL_ENDINGS
 from tilewave.errors import FallbackWarning, ModelError
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+_DECLARED_ENDINGS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _ENDINGS = (
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"),
     *("<|return|>", "<|call|>", "<eos>", "<turn|>", "<|tool_response>", "<\uff5cend▁of▁sentence\uff5c>"),
+    *("<|eot|>", "<EOT>", "[EOT]", "[EOS]", "<end_of_utterance>", "[e~[", *INFILL_ENDINGS),
 )
 
 
@@ -28,8 +31,8 @@ def check(metadata: Mapping[str, Any], owner: str) -> None:
 
 
 def stop_tokens(metadata: Mapping[str, Any]) -> list[Any]:
-    """Those that the file declares, and those that end a turn in the common chat templates."""
-    declared = [metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
+    """Those that the file declares, and those that end a turn in the common chat templates, or a file of code."""
+    declared = [metadata.get(f"tokenizer.ggml.{name}_token_id") for name in _DECLARED_ENDINGS]
     tokens = metadata.get("tokenizer.ggml.tokens")
     if not isinstance(tokens, list):
         return declared

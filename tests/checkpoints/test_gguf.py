@@ -8,11 +8,10 @@ import pytest
 import torch
 import transformers
 from support import tilewave
-from tiny import engine_of, fed
+from tiny import engine_of, fed, with_keys
 
 import tilewave as tw
 from tilewave.checkpoints.gguf import vocabulary
-from tilewave.errors import IgnoredWarning
 from tilewave.ops.case import nmse
 from tilewave.runtime import memory
 
@@ -216,10 +215,36 @@ def test_yarns_settings(setting, key, value, tmp_path, monkeypatch):
     assert nmse(tw.load(tmp_path / "m.gguf", dtype="float32").logits(TOKENS), want) < 1e-10
 
 
-def test_a_key_that_nothing_reads_is_named(tmp_path):
-    write(tmp_path / "m.gguf", change=lambda writer: (writer.add_logit_scale(0.5), writer.add_causal_attention(True)))
-    with pytest.warns(IgnoredWarning, match=r"m\.gguf: logit_scale$"):
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("llama.logit_scale", 0.5),
+        ("llama.attention.causal", False),
+        ("llama.rope.scaling.yarn_ext_factor", 0.5),
+        ("prism.hadamard.block_size", 32),
+        ("someone.folded", ["blk.0.attn_q.weight"]),
+    ],
+)
+def test_a_key_that_could_change_the_result_is_refused(key, value, tmp_path):
+    write(tmp_path / "m.gguf", change=with_keys({key: value}))
+    with pytest.raises(tw.TilewaveError, match=f"cannot apply: .*{key.removeprefix('llama.')}"):
         tw.load(tmp_path / "m.gguf")
+
+
+def test_keys_that_cannot_are_taken(tmp_path):
+    harmless = {"attention.causal": True, "expert_group_count": 1, "logit_scale": 1.0, "pooling_type": 3}
+    harmless |= {"attention.max_alibi_bias": 0.0, "vision.block_count": 27}
+    keys = {f"llama.{key}": value for key, value in harmless.items()} | {"someone.quantized_on": "a laptop"}
+    want = logits_of(write(tmp_path / "m.gguf", change=with_keys(keys)))
+    assert nmse(tw.load(tmp_path / "m.gguf", dtype="float32").logits(TOKENS), want) < 1e-10
+
+
+def test_yarns_ignored_factor(tmp_path):
+    """As in DeepSeek-R1-0528-Qwen3-8B, whose `attn_factor` transformers does not read."""
+    want = logits_of(
+        write(tmp_path / "m.gguf", "qwen2", change=with_keys({"qwen2.rope.scaling.yarn_attn_factor": 0.878}))
+    )
+    assert nmse(tw.load(tmp_path / "m.gguf", dtype="float32").logits(TOKENS), want) < 1e-10
 
 
 TEXTS = ["Hello, world!  It's 12345 o'clock.\n\n\tnaïve 東京 🦜", " a  b\r\n", "<|im_start|>user\nHi<|im_end|>\n"]

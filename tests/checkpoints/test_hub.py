@@ -1,5 +1,7 @@
 """Which files are fetched from a repository."""
 
+import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -19,7 +21,7 @@ FILES = ["config.json", "m-Q8_0.gguf", "m-q4_0.gguf", "model-Q4_K_M.gguf", *SHAR
 def repository(tmp_path, monkeypatch):
     state = SimpleNamespace(files=FILES, fetched=[])
 
-    def download(name, allow_patterns):
+    def download(name, allow_patterns, local_files_only):
         state.fetched += filter_repo_objects(state.files, allow_patterns=allow_patterns)
         return tmp_path
 
@@ -40,7 +42,8 @@ def test_only_the_model_is_fetched(suffix, file, repository, tmp_path):
     [(FILES, "Q6_K", SHARDS), ([*COMPANIONS, "m-Q8_0.gguf", *SHARDS], None, ["m-Q8_0.gguf"]), (SHARDS, None, SHARDS)],
 )
 def test_shards_and_the_choice_with_no_quant(files, quant, fetched, repository, tmp_path):
-    assert hub.gguf_file("someone/m", files, quant) == tmp_path / fetched[0]
+    repository.files = files
+    assert hub.Repository("someone/m").gguf_file(quant) == tmp_path / fetched[0]
     assert repository.fetched == fetched
 
 
@@ -65,3 +68,38 @@ def test_a_gate_gives_its_reason(repository, monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
     with pytest.raises(tw.TilewaveError, match=r"gated repo\. Your request is awaiting a review"):
         tw.load("someone/m")
+
+
+def test_what_was_fetched_before_loads_while_the_hub_is_silent(repository, monkeypatch, tmp_path):
+    answer = threading.Event()
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda name: answer.wait(60) and FILES)
+    reciter(tmp_path / "m-q4_0.gguf", "abc")
+    assert tw.load("someone/m:Q4_0").generate("a") == "bc"
+    assert repository.fetched == []
+    answer.set()
+
+
+def test_a_slow_hub_is_waited_for_if_the_file_is_not_here(repository, monkeypatch, tmp_path):
+    monkeypatch.setattr(hub, "_BRIEF_SECONDS", 0)
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda name: time.sleep(0.2) or FILES)
+    (tmp_path / "Q6_K").mkdir()
+    (tmp_path / SHARDS[0]).touch()  # as after a download that broke off
+    for quant in ("Q8_0", "Q6_K"):
+        hub.Repository("someone/m").gguf_file(quant)
+    assert repository.fetched == ["m-Q8_0.gguf", *SHARDS]
+
+
+def test_a_hub_that_fails_is_not_taken_for_an_empty_repository(repository, monkeypatch):
+    def unavailable(name):
+        raise OSError("503 Service Unavailable")
+
+    monkeypatch.setattr("huggingface_hub.list_repo_files", unavailable)
+    with pytest.raises(tw.TilewaveError, match="did not serve it: 503"):
+        tw.load("someone/m:Q4_K_M")
+
+
+def test_an_adapter_in_a_repository_is_refused(repository):
+    repository.files = ["config.json", "model.safetensors", "adapter_config.json"]
+    with pytest.raises(tw.TilewaveError, match="has an adapter"):
+        tw.load("someone/m")
+    assert repository.fetched == ["config.json"]

@@ -72,6 +72,9 @@ def test_stored_frequencies_are_no_loss(tmp_path):
     ("tensors", "settings", "message"),
     [
         ({"lm_head.weight_scale": torch.ones(1)}, {}, "cannot use: 'lm_head.weight_scale'"),
+        ({"model.layers.1.mlp.up_proj.lora_A.weight": torch.ones(2, 64)}, {}, "cannot use: .*lora_A"),
+        ({"model.layers.0.gate": torch.ones(1)}, {}, "cannot use: 'model.layers.0.gate'"),
+        ({"model.rotation.weight": torch.ones(1)}, {}, "cannot use: 'model.rotation.weight'"),
         ({"model.norm.bias": torch.ones(64)}, {}, "cannot use: 'model.norm.bias'"),
         ({"lm_head.weight": torch.ones(97, 64).to(torch.float8_e4m3fn)}, {}, "lm_head.weight is quantized"),
         ({}, {"rope_parameters": {"rope_type": "dynamic", "factor": "4.0"}}, "factor is str"),
