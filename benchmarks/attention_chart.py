@@ -4,7 +4,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-DOCS = Path(__file__).parent
+DOCS = Path(__file__).parents[1] / "docs"
 NO_REAL_PEER = "4k-d512"
 
 

@@ -10,7 +10,7 @@ import matplotlib.pyplot as plt
 
 import tilewave as tw
 
-DOCS = Path(__file__).parent
+DOCS = Path(__file__).parents[1] / "docs"
 LONGEST_PROMPT, LARGEST_BATCH = 600, 128
 DEPTH, GENERATED = 512, 8
 source = random.Random(0)

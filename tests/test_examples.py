@@ -8,8 +8,7 @@ from support import python, torchrun
 from tiny import typist
 
 ROOT = Path(__file__).parents[1]
-CLIENT = ROOT / "examples/server_speed.py"
-BENCHMARKS = {ROOT / "examples/vllm_speed.py", ROOT / "examples/transformers_speed.py"}  # for a large GPU
+CLIENT = ROOT / "benchmarks/server_speed.py"
 OUTPUTS = {
     "transformers_model.py": "One, two, three, four, five, ",
     "continuous_batching.py": "All 6 requests match",
@@ -18,9 +17,7 @@ OUTPUTS = {
 }
 
 
-@pytest.mark.parametrize(
-    "path", sorted(set(ROOT.glob("examples/*.py")) - {CLIENT, *BENCHMARKS}), ids=lambda path: path.stem
-)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_example(path):
     model = [os.environ["TILEWAVE_TEST_MODEL"]] if "TILEWAVE_TEST_MODEL" in os.environ else []
     result = (torchrun if "torchrun" in path.read_text() else python)(path, *model)

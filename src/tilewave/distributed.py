@@ -76,7 +76,7 @@ def _across(
     return (merged, lse) if wants_lse else merged
 
 
-def _gathered(own: Tensor, group: dist.ProcessGroup | None) -> list[Tensor]:
-    parts = [own.new_empty(own.shape) for _ in range(dist.get_world_size(group))]
-    dist.all_gather(parts, own.detach().contiguous(), group)
+def _gathered(local: Tensor, group: dist.ProcessGroup | None) -> list[Tensor]:
+    parts = [local.new_empty(local.shape) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(parts, local.detach().contiguous(), group)
     return parts

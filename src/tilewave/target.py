@@ -86,7 +86,7 @@ _RELATIVES = {
 
 
 def lookup(name: str) -> Target | None:
-    """The facts for an architecture, or None if it has no matrix unit that the kernels can use."""
+    """The facts for an architecture, or None if it has no tensor cores that the kernels can use."""
     if name in TARGETS:
         return TARGETS[name]
     for prefix, relative in _RELATIVES.items():

@@ -134,7 +134,7 @@ def test_falling_back_warns_once(monkeypatch, recwarn):
     monkeypatch.setattr("tilewave.target.installed", lambda index: None)
     for tokens in (123, 124):
         tw.attention(*[randn(1, tokens, 1, 8)] * 3)
-    assert ["no matrix unit" in str(w.message) for w in recwarn if w.category is FallbackWarning] == [True]
+    assert ["no tensor cores" in str(w.message) for w in recwarn if w.category is FallbackWarning] == [True]
 
 
 PRODUCTS = [LinearCase("q4_K", rows, 2048, 4096, fused="norm", second="q6_K") for rows in (1, 4, 16, 64, 200)]

@@ -140,7 +140,7 @@ class Tokenizer:
     @cached_property
     def _prefix(self) -> str:
         """The space that SentencePiece puts before a text, if the decoder leaves it there."""
-        return " " * self._anchor[1].startswith(" ")
+        return " " if self._anchor[1].startswith(" ") else ""
 
     @cached_property
     def start(self) -> list[int]:
@@ -153,7 +153,7 @@ class Tokenizer:
         """The control tokens that add no text to a reply."""
         added = self._tokenizer.added_tokens_decoder.items()
         special = {token.content: number for number, token in added if token.special}
-        shown = _GEMMA_MARKS + _HARMONY_MARKS * ("<|channel|>" in special)
+        shown = _GEMMA_MARKS + (_HARMONY_MARKS if "<|channel|>" in special else ())
         return {number: text for text, number in special.items() if text not in shown}
 
     @cached_property

@@ -34,7 +34,7 @@ def command(
     prompts: Annotated[Lists, Option("-p", "--n-prompt", help="Prompt tokens; 512.")] = None,
     generated: Annotated[Lists, Option("-n", "--n-gen", help="Generated tokens; 128.")] = None,
     both: Annotated[Lists, Option("-pg", help="A prompt and then generation, as PP,TG.")] = None,
-    depths: Annotated[Lists, Option("-d", "--n-depth", help="Tokens already in the cache; 0.")] = None,
+    depths: Annotated[Lists, Option("-d", "--n-depth", help="Tokens already in the KV cache; 0.")] = None,
     batches: Annotated[Lists, Option("-b", "--batch-size", help="The smaller of -b and -ub is one step; 2048.")] = None,
     ubatches: Annotated[Lists, Option("-ub", "--ubatch-size", help="512.")] = None,
     k_types: Annotated[Lists, Option("-ctk", "--cache-type-k", help="f16.")] = None,

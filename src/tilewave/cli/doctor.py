@@ -56,7 +56,7 @@ def _summary(facts: Facts) -> Iterator[tuple[str, str]]:
             f"ROCm {torch['hip']}" if torch["hip"] else f"CUDA {torch['cuda']}" if torch["cuda"] else "CPU",
         )
     for gpu in gpus:
-        matrix = "" if lookup(gpu["architecture"]) else ", which has no matrix unit that the kernels can use"
+        matrix = "" if lookup(gpu["architecture"]) else ", which has no tensor cores that the kernels can use"
         yield "GPU", f"{gpu['name']}, {gpu['memory_bytes'] / GIB:.0f} GiB, {gpu['architecture']}{matrix}"
     if not gpus:
         yield "GPU", "none in use"

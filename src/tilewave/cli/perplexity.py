@@ -24,7 +24,7 @@ def command(
     threads: flags.Threads = None,
     _flash: flags.Flash = flags.FlashAttention.on,
 ) -> None:
-    """Score a text as llama-perplexity does. With -ctk or -ctv, also give the KL divergence from a plain cache."""
+    """Score a text as llama-perplexity does. With -ctk or -ctv, also give the KL divergence from a plain KV cache."""
     text = files.read_text(file, MAX_BYTES).removesuffix("\n")  # as llama.cpp does
     options = where.options(threads, k_format=k_format, v_format=v_format)
     from tilewave.tools.perplexity import Scorer, mean_and_error

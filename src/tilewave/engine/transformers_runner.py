@@ -30,7 +30,7 @@ _OWN = ", ".join(SAFETENSORS)
 class TransformersRunner:
     """Only code that ships with transformers runs, never a model's own.
 
-    Each request has a cache of transformers' own, so a step's requests take turns, and a prompt must come whole.
+    Each request has a KV cache of transformers' own, so a step's requests take turns, and a prompt must come whole.
     """
 
     def __init__(
@@ -93,7 +93,7 @@ class TransformersRunner:
 
     @torch.no_grad()
     def _forward(self, tokens: Sequence[int], cache: Any, keep_logits: bool = False) -> tuple[Tensor, Any]:
-        """The logits of some new tokens, or at least of the last, and the cache that then holds them."""
+        """The logits of some new tokens, or at least of the last, and the KV cache that then holds them."""
         ids = torch.tensor([tokens], device=self.device)
         result = self._model(
             ids, use_cache=True, **{self._cache_name: cache}, **({} if keep_logits else self._last_only)

@@ -63,8 +63,8 @@ def _public(module: Any) -> dict[str, Any]:
 def _add(name: str, members: dict[str, Any]) -> None:
     module = sys.modules[name] = importlib.util.module_from_spec(ModuleSpec(name, None, is_package=True))
     vars(module).update(members)
-    parent, _, own = name.rpartition(".")
+    parent, _, child = name.rpartition(".")
     if parent:
         if parent not in sys.modules:
             _add(parent, {})
-        setattr(sys.modules[parent], own, module)
+        setattr(sys.modules[parent], child, module)

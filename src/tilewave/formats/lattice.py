@@ -63,8 +63,8 @@ class Lattice:
         return next(size for size in (1, 2, 4) if len(self._subs(0)) <= 8 * size)
 
     def _subs(self, unit: int) -> list[int]:
-        own = [place for entry in range(32 // self.entry) for place in self.index(unit, entry)[8:]]
-        return own + self.shared(unit) + self.sub_scales(unit)
+        entry_bits = [place for entry in range(32 // self.entry) for place in self.index(unit, entry)[8:]]
+        return entry_bits + self.shared(unit) + self.sub_scales(unit)
 
     def places(self, size: int) -> dict[str, list[int]]:
         """Each plane's bits, as places in a block of `size` bytes. Past those come a 0 and the implied signs."""
@@ -143,11 +143,11 @@ def decode(planes: dict[str, Tensor], lattice: Lattice) -> Tensor:
     """Float32 [blocks, 256], from the bytes of `low`, `high` and `scales`, and the integers of `subs`."""
     entries, device = 32 // lattice.entry, planes["low"].device
     subs = planes["subs"].int()[:, :, None]
-    own = subs >> lattice.own_bits * torch.arange(entries, device=device) & 2**lattice.own_bits - 1
+    entry_bits = subs >> lattice.own_bits * torch.arange(entries, device=device) & 2**lattice.own_bits - 1
     subs = subs >> lattice.own_bits * entries
     index = (
         planes["low"].unflatten(1, (UNITS, entries))
-        | (own | (subs & 2**lattice.shared_bits - 1) << lattice.own_bits) << 8
+        | (entry_bits | (subs & 2**lattice.shared_bits - 1) << lattice.own_bits) << 8
     )
     width = 32 // lattice.entry  # of a value in its entry
     levels = (grid(lattice, device)[index][..., None] >> width * torch.arange(lattice.entry, device=device)).flatten(2)

@@ -79,15 +79,19 @@ class QTensor:
 
     def __getitem__(self, index: Any) -> Self:
         """As for a tensor, but the last axis takes only a slice of whole blocks."""
-        return type(self)(self._format, {name: self._planes[name][own] for name, own in self._indices(index).items()})
+        return type(self)(
+            self._format, {name: self._planes[name][plane_index] for name, plane_index in self._indices(index).items()}
+        )
 
     def __setitem__(self, index: Any, other: "QTensor") -> None:
         if not isinstance(other, QTensor) or other.format != self.format:
             raise InvalidTypeError(f"the value is {other!r:.60}; it must be a QTensor of format {self.format}")
         indices = self._indices(index)
         try:
-            for name, own in indices.items():
-                self._planes[name][own] = other._planes[name].to(self.device, copy=True)  # it may overlap this one
+            for name, plane_index in indices.items():
+                self._planes[name][plane_index] = other._planes[name].to(
+                    self.device, copy=True
+                )  # it may overlap this one
         except RuntimeError as error:
             raise InvalidValueError(f"the value, {other!r}, does not fit that part of {self!r}: {error}") from None
 

@@ -10,7 +10,7 @@ from tilewave.formats.table import named
 
 
 def random_blocks(shape: Sequence[int], format: str, device: torch.device, seed: int = 0, gain: float = 1.0) -> QTensor:
-    """Random codes, with scales that keep a product about `gain` times as large as its input."""
+    """Random codes, with scales that keep a matmul about `gain` times as large as its input."""
     kind, tensor = named(format), QTensor.zeros(shape, format, device=device)
     if device.type == "meta":
         return tensor

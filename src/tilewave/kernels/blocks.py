@@ -57,8 +57,11 @@ def _load_quads(
     ONCE: tl.constexpr,
 ) -> tl.tensor:
     """[rows, UNITS from the span's start, 8 quads]. Above its code, each byte holds anything."""
-    own = tl.arange(0, UNITS * BITS) + span[0] * BITS
-    pointers, mask = row_start(plane, place)[:, None] + own[None, :], valid[:, None] & (own < span[1] * BITS)[None, :]
+    word_indices = tl.arange(0, UNITS * BITS) + span[0] * BITS
+    pointers, mask = (
+        row_start(plane, place)[:, None] + word_indices[None, :],
+        valid[:, None] & (word_indices < span[1] * BITS)[None, :],
+    )
     words = tl.load(pointers, mask, 0, eviction_policy="evict_first" if ONCE else "")
     # Joining, unlike broadcasting, keeps a word's codes in the thread that loaded it.
     for halving in tl.static_range(3):

@@ -172,16 +172,16 @@ def decode_factors(planes: Planes, loaded: tl.tuple) -> tl.tuple:
     else:
         scales, offsets = (), ()
         for group in tl.static_range(planes.groups):
-            own = subs >> (group * (16 if planes.has_offset else 8))
+            sub_scale = subs >> (group * (16 if planes.has_offset else 8))
             if planes.entry > 0:
                 code = subs >> (32 // planes.entry * planes.own_bits + planes.shared_bits + group * planes.sub_bits)
                 factor = scale * ((code & all_ones(planes.sub_bits)).to(tl.float32) * (2 * planes.gain) + planes.gain)
             elif planes.float_subs:
-                factor = tl.where((own & 255) == 0x7F, 0.0, _half((own & 0x7F) << 7) * 128)
+                factor = tl.where((sub_scale & 255) == 0x7F, 0.0, _half((sub_scale & 0x7F) << 7) * 128)
             else:
-                factor = scale * own.to(tl.int8).to(tl.float32)
+                factor = scale * sub_scale.to(tl.int8).to(tl.float32)
             scales = scales + (factor,)  # type: ignore[assignment]
-            offsets = offsets + (-offset * ((own >> 8) & 255).to(tl.float32),)  # type: ignore[assignment]
+            offsets = offsets + (-offset * ((sub_scale >> 8) & 255).to(tl.float32),)  # type: ignore[assignment]
         return scales, offsets
 
 

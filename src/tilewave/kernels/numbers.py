@@ -46,7 +46,7 @@ def encode(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def operand(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Values ready for a matrix product in `dtype`."""
+    """Values ready for a matmul in `dtype`."""
     if INTERPRETED and dtype == tl.bfloat16:
         return decode(encode(decode(values, tl.float32), tl.bfloat16), tl.float32)
     elif is_amd() and architecture() != "gfx950" and dtype == tl.bfloat16 and values.dtype != dtype:

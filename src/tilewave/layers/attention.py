@@ -1,4 +1,4 @@
-"""Causal self-attention over the paged cache."""
+"""Causal self-attention over the paged KV cache."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -72,7 +72,7 @@ class Attention:
         return self.qkv(x).unflatten(1, (-1, self.heads.size)).split_with_sizes(counts, 1)
 
     def rotate_and_store(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, cache: Cache) -> Tensor:
-        """Write K and V to the cache, and return Q as `attend` takes it."""
+        """Write K and V to the KV cache, and return Q as `attend` takes it."""
         rotary, backend, slots = self.heads.rotary, portable(self.backend), cache.pages(batch).slots
         if cache.v_hadamard is not None:
             v = v @ cache.v_hadamard
@@ -106,11 +106,11 @@ def attend(
     sinks: Tensor | None = None,
     backend: str | None,
 ) -> Tensor:
-    """[T, heads, D] -> [T, heads, Dv], once the step's keys are in the cache."""
+    """[T, heads, D] -> [T, heads, Dv], once the step's keys are in the KV cache."""
     queries, table = q.to(cache.format.dtype), cache.pages(batch).block_table
     if cache.format.plain_attention:
         pages = table[0].clamp(0, len(cache.k) - 1)  # past the sequence's end they may be anything
-        keys, values = (values_of(own[pages], queries.dtype).flatten(0, 1)[None] for own in (cache.k, cache.v))
+        keys, values = (values_of(stored[pages], queries.dtype).flatten(0, 1)[None] for stored in (cache.k, cache.v))
         out = plain.attend(queries[None], keys, values, batch.positions, window, scale, sinks)[0]
     else:
         out = layer_attention(

@@ -11,7 +11,7 @@ from tilewave.runtime.tensor_spec import Tensors
 
 
 class Pages(NamedTuple):
-    slots: Tensor  # [T]: where the cache keeps each token
+    slots: Tensor  # [T]: where the KV cache keeps each token
     block_table: Tensor  # [B, pages]
 
 

@@ -115,7 +115,8 @@ class Decoder:
         """Whether it is all attention and plain feed-forward layers."""
         blocks = self.blocks
         return all(
-            isinstance(own, Block) and isinstance(own.mixer, Attention) and isinstance(own.mlp, Mlp) for own in blocks
+            isinstance(block, Block) and isinstance(block.mixer, Attention) and isinstance(block.mlp, Mlp)
+            for block in blocks
         )
 
     def __call__(self, batch: Batch, caches: list[Any]) -> Tensor:

@@ -10,7 +10,7 @@ from tilewave.checkpoints.checkpoint import Checkpoint
 from tilewave.checkpoints.weights import WeightLoader
 from tilewave.formats.qtensor import Stored, each_plane
 from tilewave.layers.config import Config
-from tilewave.layers.linear import product_backend
+from tilewave.layers.linear import matmul_backend
 from tilewave.layers.mlp import Mlp
 from tilewave.layers.norm import Normed
 from tilewave.ops.experts import project_experts
@@ -56,7 +56,7 @@ class Router:
         return len(self.weight) > self.routing.experts
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's experts, and their shares."""
+        """Each token's experts, and their routing weights."""
         vectors = {"bias": self.bias, "preference": self.preference, "gains": self.gains}
         return route(x, self.weight, self.routing, **vectors, backend=self.backend)
 
@@ -80,10 +80,15 @@ class Experts:
         parts = {"gate_up_proj": 2 * inner} if weights.has("gate_up_proj") else {"gate_proj": inner, "up_proj": inner}
         gate_up = load_stacks(weights, count, parts, outer)
         (down,) = load_stacks(weights, count, {"down_proj": outer}, inner)
-        return cls(gate_up, config.gate, down, product_backend(weights.backend))
+        return cls(gate_up, config.gate, down, matmul_backend(weights.backend))
 
     def __call__(
-        self, x: Tensor, experts: Tensor, shares: Tensor, shared: Tensor | None = None, residual: Tensor | None = None
+        self,
+        x: Tensor,
+        experts: Tensor,
+        routing_weights: Tensor,
+        shared: Tensor | None = None,
+        residual: Tensor | None = None,
     ) -> Tensor:
         grouping: Tensors = {}
         gate = self.gate if len(self.gate_up) == 1 and self.gate_up[0].scales is None else None
@@ -93,7 +98,7 @@ class Experts:
             inner = (inner * self.down.scales[:, :1][experts]).to(x.dtype)
         return project_experts(
             inner, self.down.weight, experts, self.down.bias,
-            shares=shares, shared=shared, residual=residual, grouping=grouping, backend=self.backend,
+            routing_weights=routing_weights, shared=shared, residual=residual, grouping=grouping, backend=self.backend,
         )  # fmt: skip
 
     def _project(self, x: Tensor, stack: Stack, experts: Tensor, gate: Gate | None, grouping: Tensors) -> Tensor:
@@ -141,9 +146,9 @@ class Mixture:
 
     def __call__(self, x: Normed, residual: Tensor | None = None) -> Tensor:
         normed = rms_norm(*x, backend=self.router.backend)
-        experts, shares = self.router(normed)
+        experts, routing_weights = self.router(normed)
         if self.shared and self.router.gates_shared:
-            return self.experts(normed, experts, shares, self.shared(normed), residual)
+            return self.experts(normed, experts, routing_weights, self.shared(normed), residual)
         return self.experts(
-            normed, experts, shares, residual=self.shared(normed, residual) if self.shared else residual
+            normed, experts, routing_weights, residual=self.shared(normed, residual) if self.shared else residual
         )

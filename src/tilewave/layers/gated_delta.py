@@ -112,7 +112,7 @@ def _projection(
     if weights.has(f"in_proj_{name}.weight"):
         (weight,) = weights.matrices({f"in_proj_{name}.weight": total}, config.hidden_size)
         rows = torch.arange(total, device="cpu").view(-1, sum(by_key_head)).split(by_key_head, 1)
-        return Linear([weight[torch.cat([own.flatten() for own in rows])]], None, weights.backend)
+        return Linear([weight[torch.cat([part_rows.flatten() for part_rows in rows])]], None, weights.backend)
     if weights.has(f"joined_{name}.weight"):
         return Linear.load(weights, {f"joined_{name}": total}, config.hidden_size)
     return Linear.load(weights, {f"in_proj_{part}": size for part, size in parts.items()}, config.hidden_size)

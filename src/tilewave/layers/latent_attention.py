@@ -46,7 +46,7 @@ class LatentAttention:
     latent_norm: RmsNorm
     k_up: Stored  # [heads, latent_size, plain_size]
     v_up: Stored  # [heads, value_size, latent_size]
-    numbers: Tensor  # of the heads, which take the place of experts in those two products
+    numbers: Tensor  # of the heads, which take the place of experts in those two matmuls
     output: Linear
     backend: str | None
 

@@ -1,4 +1,4 @@
-"""A product with weights of any format."""
+"""A matmul with weights of any format."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,8 +14,8 @@ from tilewave.ops.linear.eager import gated
 from tilewave.ops.linear.problem import Gate
 
 
-def product_backend(backend: str | None) -> str | None:
-    """`hopper` takes only some of a model's products, so it is not forced on them."""
+def matmul_backend(backend: str | None) -> str | None:
+    """`hopper` takes only some of a model's matmuls, so it is not forced on them."""
     return None if backend == "hopper" else backend
 
 
@@ -28,7 +28,7 @@ class Linear:
 
     @classmethod
     def load(cls, weights: WeightLoader, outputs: Mapping[str, int], inputs: int, *, bias: bool = False) -> Self:
-        """One product for all the named modules. It has a bias if `bias` demands one, or the checkpoint holds one."""
+        """One matmul for all the named modules. It has a bias if `bias` demands one, or the checkpoint holds one."""
         matrices, scales = weights.scaled_matrices({f"{name}.weight": size for name, size in outputs.items()}, inputs)
         biases = {f"{name}.bias": size for name, size in outputs.items()}
         biased = bias or any(map(weights.has, biases))
@@ -37,7 +37,7 @@ class Linear:
     def __call__(self, x: Tensor | Normed, *, gate: Gate | None = None, residual: Tensor | None = None) -> Tensor:
         """[T, inputs] -> [T, outputs]. With a `gate`: the outputs' first half, activated, times their second half."""
         x, norm, epsilon = x if isinstance(x, Normed) else (x, None, 0.0)
-        backend = product_backend(self.backend)
+        backend = matmul_backend(self.backend)
         if self.scales is not None:
             sums = project(x, self.weights, norm=norm, epsilon=epsilon, backend=backend) * self.scales
             sums = sums if self.bias is None else sums + self.bias

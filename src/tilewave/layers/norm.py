@@ -41,5 +41,5 @@ class RmsNorm:
     def apply(
         self, x: Tensor, *, gate: Tensor | None = None, residual: Tensor | None = None, scale: Tensor | None = None
     ) -> Tensor:
-        """In a kernel of its own, for a result that goes into no single product."""
+        """In a kernel of its own, for a result that goes into no single matmul."""
         return rms_norm(x, self.weight, self.epsilon, gate=gate, residual=residual, scale=scale, backend=self.backend)

@@ -47,8 +47,8 @@ ARCHITECTURES = (
     Architecture(granite.build, "granite granitemoe", "granite granitemoe"),
     Architecture(rwkv7.build, "rwkv7", "rwkv7"),
 )
-SAFETENSORS = {name: own for own in ARCHITECTURES for name in own.safetensors.split()}
-GGUF = {name: own for own in ARCHITECTURES for name in own.gguf.split()}
+SAFETENSORS = {name: entry for entry in ARCHITECTURES for name in entry.safetensors.split()}
+GGUF = {name: entry for entry in ARCHITECTURES for name in entry.gguf.split()}
 # These hold one of the above as their text part.
 MULTIMODAL = (
     "gemma3",

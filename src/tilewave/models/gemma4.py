@@ -92,7 +92,7 @@ def build(weights: WeightLoader) -> Decoder:
         shares = index >= config.layers - sharing
         with checkpoint.reading_settings():
             if shares and windows[index] not in owners:
-                raise ValueError(f"layer {index} shares a cache, and no earlier layer of its type has one")
+                raise ValueError(f"layer {index} shares a KV cache, and no earlier layer of its type has one")
         attention = _attention(
             layer / "self_attn", config, index, windows[index], owners[windows[index]] if shares else None
         )
@@ -101,12 +101,14 @@ def build(weights: WeightLoader) -> Decoder:
         )
         mlp = Mlp.load(layer / "mlp", config, width)
         has_experts = checkpoint.get("enable_moe_block", "num_local_experts")
-        own = SandwichBlock.load(
+        sandwich = SandwichBlock.load(
             layer, config, attention, MlpBesideExperts.load(layer, config, mlp) if has_experts else mlp
         )
         scale = layer.tensor("layer_scalar", 1, dtype=torch.float32) if layer.has("layer_scalar") else None
         return (
-            WithLayerInput.load(layer, config, own, index, inputs.size, scale) if inputs else replace(own, scale=scale)
+            WithLayerInput.load(layer, config, sandwich, index, inputs.size, scale)
+            if inputs
+            else replace(sandwich, scale=scale)
         )
 
     def prologue(x: Tensor, batch: Batch) -> Tensor:
@@ -134,12 +136,12 @@ def _attention(weights: WeightLoader, config: Config, index: int, window: int | 
 
 
 def _heads(checkpoint: Checkpoint, index: int, slides: bool) -> Heads:
-    size = checkpoint.size(*["attention.key_length_swa"] * slides, "head_dim")
+    size = checkpoint.size("attention.key_length_swa", "head_dim") if slides else checkpoint.size("head_dim")
     kv_count = checkpoint.size("num_key_value_heads", layer=index)
     with checkpoint.reading_settings():
         if (layers := checkpoint.get("per_layer_config")) is not None:
-            own = {int(layer): own for layer, own in layers.items()}.get(index, {})
-            size, kv_count = int(own.get("head_dim", size)), int(own.get("num_key_value_heads", kv_count))
+            overrides = {int(layer): overrides for layer, overrides in layers.items()}.get(index, {})
+            size, kv_count = int(overrides.get("head_dim", size)), int(overrides.get("num_key_value_heads", kv_count))
         elif not slides and not checkpoint.is_gguf:
             size = checkpoint.size("global_head_dim", default=512)
             if checkpoint.get("attention_k_eq_v"):

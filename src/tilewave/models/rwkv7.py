@@ -37,7 +37,7 @@ Transform = Callable[[Tensor], Tensor]
 class RwkvBlock:
     head_size: int
     norms: dict[str, Transform]
-    products: dict[str, Linear]
+    linears: dict[str, Linear]
     vectors: dict[str, Tensor]
     backend: str | None
 
@@ -47,10 +47,10 @@ class RwkvBlock:
         return RecurrentState(((1, width), (width // size, size, size), (1, width)))
 
     def __call__(self, x: Tensor, batch: Batch, cache: list[Tensor]) -> Tensor:
-        x = self.products["o"](self._mix_time(self.norms["attn"](x), batch, *cache[:2]), residual=x)
+        x = self.linears["o"](self._mix_time(self.norms["attn"](x), batch, *cache[:2]), residual=x)
         normed = self.norms["ffn"](x)
-        inner = self.products["key"](normed.lerp(self._previous(normed, batch, cache[2]), self.vectors["ffn"]))
-        return self.products["value"](inner.relu().square(), residual=x)
+        inner = self.linears["key"](normed.lerp(self._previous(normed, batch, cache[2]), self.vectors["ffn"]))
+        return self.linears["value"](inner.relu().square(), residual=x)
 
     def _previous(self, x: Tensor, batch: Batch, last: Tensor) -> Tensor:
         shift = partial(convolve, batch.by_sequence(x), self.vectors["shift"], last, backend=self.backend)
@@ -60,17 +60,17 @@ class RwkvBlock:
         blended = dict(zip(_BLENDS, x.lerp(self._previous(x, batch, last), self.vectors["blends"]), strict=True))
 
         def low_rank(name: str, between: Transform = torch.positive) -> Tensor:
-            return self.products[f"{name}2"](between(self.products[f"{name}1"](blended[name])))
+            return self.linears[f"{name}2"](between(self.linears[f"{name}1"](blended[name])))
 
         def heads(values: Tensor) -> Tensor:
             return values.unflatten(-1, (-1, self.head_size))
 
-        r, k, v = (self.products[name](blended[name]) for name in "rkv")
+        r, k, v = (self.linears[name](blended[name]) for name in "rkv")
         decay = (low_rank("w", torch.tanh).float().sigmoid() / -(torch.e**0.5)).exp()
         rate = low_rank("a").sigmoid()
         removed = normalize(heads(k * self.vectors["k_k"]).float(), dim=-1).flatten(1)
         k = k * (1 + (rate - 1) * self.vectors["k_a"])
-        if "v1" in self.products:
+        if "v1" in self.linears:
             v = v.lerp(batch.carried["first values"], low_rank("v").sigmoid())
         else:
             batch.carried["first values"] = v
@@ -92,26 +92,26 @@ def build(weights: WeightLoader) -> Decoder:
     epsilon = checkpoint.factor("norm_eps", "attention.layer_norm_epsilon", default=1e-5)
     inner = checkpoint.size("intermediate_size", default=4 * width)
 
-    def affine(own: WeightLoader) -> dict[str, Tensor]:
-        return {name: own.tensor(name, width) for name in ("weight", "bias") if name == "weight" or own.has(name)}
+    def affine(module: WeightLoader) -> dict[str, Tensor]:
+        return {name: module.tensor(name, width) for name in ("weight", "bias") if name == "weight" or module.has(name)}
 
-    def norm(own: WeightLoader) -> Transform:
-        return partial(layer_norm, normalized_shape=(width,), eps=epsilon, **affine(own))
+    def norm(module: WeightLoader) -> Transform:
+        return partial(layer_norm, normalized_shape=(width,), eps=epsilon, **affine(module))
 
     def block(layer: WeightLoader, index: int) -> RwkvBlock:
         attn = layer / "attn"
         norms = {name: norm(layer / f"{name}_norm") for name in ("attn", "ffn")}
         norms["heads"] = partial(group_norm, num_groups=width // size, eps=size * epsilon, **affine(attn / "g_norm"))
-        products = {name: Linear.load(attn, {f"{name}_proj": width}, width) for name in "rkvo"}
+        linears = {name: Linear.load(attn, {f"{name}_proj": width}, width) for name in "rkvo"}
         for name, (theirs, ours) in _RANKS.items():
             rank = checkpoint.size(f"{theirs}_low_rank_dim", f"attention.{ours}_lora_rank")
             if index == 0 and name == "v":
                 attn.skip("v_lora")
                 continue
-            products[f"{name}1"] = Linear.load(attn, {f"{name}_lora.lora.0": rank}, width)
-            products[f"{name}2"] = Linear.load(attn, {f"{name}_lora.lora.2": width}, rank)
-        products["key"] = Linear.load(layer, {"ffn.key": inner}, width)
-        products["value"] = Linear.load(layer, {"ffn.value": width}, inner)
+            linears[f"{name}1"] = Linear.load(attn, {f"{name}_lora.lora.0": rank}, width)
+            linears[f"{name}2"] = Linear.load(attn, {f"{name}_lora.lora.2": width}, rank)
+        linears["key"] = Linear.load(layer, {"ffn.key": inner}, width)
+        linears["value"] = Linear.load(layer, {"ffn.value": width}, inner)
         vectors = {name: attn.tensor(name, width) for name in ("k_k", "k_a")} | {"ffn": layer.tensor("ffn.x_k", width)}
         vectors["r_k"] = attn.tensor("r_k", *((width,) if checkpoint.is_gguf else (width // size, size))).flatten()
         if attn.has("lerp_fused"):
@@ -119,7 +119,7 @@ def build(weights: WeightLoader) -> Decoder:
         else:
             vectors["blends"] = torch.stack([attn.tensor(f"x_{name}", 1, width) for name in _BLENDS])
         vectors["shift"] = torch.tensor([[1.0] * width, [0.0] * width], device=layer.device)
-        return RwkvBlock(size, norms, products, vectors, portable(layer.backend))
+        return RwkvBlock(size, norms, linears, vectors, portable(layer.backend))
 
     first_norm = norm(weights / "model.layers.0.pre_norm")
     return Decoder.load(weights, config, block, prologue=lambda x, _: first_norm(x), norm=norm(weights / "model.norm"))

@@ -193,7 +193,7 @@ class Op(Generic[P]):
                 if not reason:
                     with tuning.watching() as asked:
                         plan = kernels.plan(problem, target)
-                    tuned = tuple(slot for slot, own in asked.items() if own.is_tuned)
+                    tuned = tuple(slot for slot, choice in asked.items() if choice.is_tuned)
                     return Report(self.name, name, target, declined, plan, tuned)
             if forced:
                 raise UnsupportedError(f"backend={name!r} cannot serve this {self.name} call: {reason}")
@@ -298,7 +298,7 @@ def kernel_target(backend: str, device: torch.device, absent: Target | None, for
     if backend == "hopper" and compiler.INTERPRETING:
         return "Gluon does not run under TRITON_INTERPRET=1"
     target = absent or targets.installed(device.index)
-    return target or f"{targets.architecture(device.index)} has no matrix unit that Triton can use"
+    return target or f"{targets.architecture(device.index)} has no tensor cores that Triton can use"
 
 
 @cache

@@ -9,7 +9,7 @@ from tilewave.runtime.tensor_spec import TensorSpec
 from tilewave.target import Target
 
 
-class Step(NamedTuple):
+class LoopWork(NamedTuple):
     """The useful work of one pass of a program's hot loop, by which the audit judges its instructions."""
 
     operations: int = 0
@@ -32,7 +32,7 @@ class Launch:
     options: Mapping[str, Any]
     detail: str = ""  # the tile, in words
     multiplies: bool = False  # whether its code must hold matrix instructions
-    step: Step | None = None
+    step: LoopWork | None = None
 
     @property
     def runs(self) -> bool:
@@ -41,7 +41,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class HostCall:
-    """A function of PyTorch's between two launches, such as the vendor's matrix product."""
+    """A function of PyTorch's between two launches, such as the vendor's matmul."""
 
     after: int  # this many of the plan's launches
     function: Callable[..., object]

@@ -74,15 +74,19 @@ class Compiled:
         writes: Sequence[str] = (),
     ) -> None:
         name, self._results = function.__name__, tuple(results)
-        self._kinds = {own: KINDS[p.annotation] for own, p in inspect.signature(function).parameters.items()}
-        written = [own for own in self._kinds if own in (*results, *writes)]
-        marks = {own: f"({letter}!)" for own, letter in zip(written, "abc", strict=False)}
-        inputs = ", ".join(kind.schema.format(own, marks.get(own, "")) for own, kind in self._kinds.items())
+        self._kinds = {
+            parameter: KINDS[p.annotation] for parameter, p in inspect.signature(function).parameters.items()
+        }
+        written = [parameter for parameter in self._kinds if parameter in (*results, *writes)]
+        marks = {parameter: f"({letter}!)" for parameter, letter in zip(written, "abc", strict=False)}
+        inputs = ", ".join(
+            kind.schema.format(parameter, marks.get(parameter, "")) for parameter, kind in self._kinds.items()
+        )
         _LIBRARY.define(f"{name}({inputs}) -> ({', '.join(['Tensor'] * len(results))})")
         _LIBRARY.impl(name, self._flat(function), "CompositeExplicitAutograd")
 
         def fake(**arguments: Any) -> Any:
-            if any(arguments[own] is not None for own in written):
+            if any(arguments[parameter] is not None for parameter in written):
                 from tilewave.runtime.compat.inductor import mend_view_offsets  # which takes seconds to import
 
                 mend_view_offsets()

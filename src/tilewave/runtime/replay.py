@@ -89,7 +89,12 @@ def _in_order(plan: Plan, tensors: Tensors, start: Callable[[int], object]) -> N
     for index in range(len(plan.launches) + 1):
         for call in plan.host_calls:
             if call.after == index:
-                call.function(*(tensors[own.name] if isinstance(own, TensorSpec) else own for own in call.arguments))
+                call.function(
+                    *(
+                        tensors[argument.name] if isinstance(argument, TensorSpec) else argument
+                        for argument in call.arguments
+                    )
+                )
         if index < len(plan.launches) and plan.launches[index].runs:
             start(index)
 

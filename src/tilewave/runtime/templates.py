@@ -73,8 +73,8 @@ class Family:
             return
         trace = Trace()
         sizes = iter([trace.given(index, value, varies[index]) for index, value in enumerate(numbers)])
-        settings = map_arguments(lambda own: next(sizes) if type(own) is int else own, settings)
-        specs = {name: describe(name, t, lambda own: tuple(islice(sizes, len(own)))) for name, t in tensors.items()}
+        settings = map_arguments(lambda setting: next(sizes) if type(setting) is int else setting, settings)
+        specs = {name: describe(name, t, lambda sized: tuple(islice(sizes, len(sized)))) for name, t in tensors.items()}
         replay = plan(specs, settings)
         self._varies = varies
         self._templates = [(trace.function(replay.sizes), replay), *self._templates[: _TEMPLATES - 1]]

@@ -155,7 +155,10 @@ class ConstantSpec(TensorSpec):
 def describe(name: str, tensor: torch.Tensor | QTensor, read: Reader = tuple) -> TensorSpec:
     if not isinstance(tensor, QTensor):
         return TensorSpec.of(name, tensor, read)
-    planes = {own: TensorSpec.of(f"{name}.{own}", plane, read) for own, plane in planes_of(tensor).items()}
+    planes = {
+        plane_name: TensorSpec.of(f"{name}.{plane_name}", plane, read)
+        for plane_name, plane in planes_of(tensor).items()
+    }
     strides = next(iter(planes.values())).strides
     return QTensorSpec(name, read(tensor.shape), strides, torch.uint8, format=format_of(tensor), planes=planes)
 

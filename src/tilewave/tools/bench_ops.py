@@ -21,7 +21,7 @@ from tilewave.tools.timing import microseconds
 
 @dataclass(frozen=True)
 class Ceilings:
-    tflops: float  # a large matrix product
+    tflops: float  # a large matmul
     read_tbps: float
     copy_tbps: float  # bytes read plus bytes written
 

@@ -123,7 +123,7 @@ def _attention(fields: dict[str, Any]) -> AttentionCase:
     )
 
 
-def _product(fields: dict[str, Any]) -> tuple[str, torch.dtype, list[int]]:
+def _matmul(fields: dict[str, Any]) -> tuple[str, torch.dtype, list[int]]:
     """The weights' format, the activations' type, and the counts of rows, outputs and inputs."""
     format, sizes = fields.pop("type_a"), _sizes(n=fields.pop("n"), m=fields.pop("m"), k=fields.pop("k"))
     dtype = _dtype(fields.pop("type_b"))
@@ -135,7 +135,7 @@ def _product(fields: dict[str, Any]) -> tuple[str, torch.dtype, list[int]]:
 
 
 def _linear(fields: dict[str, Any]) -> LinearCase:
-    format, dtype, (rows, outputs, inputs) = _product(fields)
+    format, dtype, (rows, outputs, inputs) = _matmul(fields)
     rows *= math.prod(integer("nr", count, least=1) for count in fields.pop("nr", [1, 1]))
     if fields.pop("bs", [1, 1]) != [1, 1] or fields.pop("per", _UNPERMUTED) != _UNPERMUTED:
         raise UnsupportedError("tilewave's linear takes one matrix of weights, in the order of its rows")
@@ -145,7 +145,7 @@ def _linear(fields: dict[str, Any]) -> LinearCase:
 
 
 def _experts(fields: dict[str, Any]) -> ExpertCase:
-    format, dtype, (tokens, outputs, inputs) = _product(fields)
+    format, dtype, (tokens, outputs, inputs) = _matmul(fields)
     experts = integer("n_mats", fields.pop("n_mats"), least=1)
     chosen = integer("n_used", fields.pop("n_used"), least=1, most=experts)
     _limit(experts * outputs * inputs, tokens * max(experts, chosen * outputs, chosen * inputs))

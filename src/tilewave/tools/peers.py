@@ -112,7 +112,7 @@ def _flash_attention_4(case: AttentionCase, trial: Trial) -> Call:
 
 
 def unquantized(trial: Trial, device: torch.device) -> dict[str, Callable[[], Call]]:
-    """The vendor's product for a `linear` case, on the weights' values in x's type."""
+    """The vendor's matmul for a `linear` case, on the weights' values in x's type."""
     x, weight, bias = trial.args
     vendor = "PyTorch" if device.type != "cuda" else "hipBLAS" if torch.version.hip else "cuBLAS"
     return {

@@ -1,4 +1,4 @@
-"""Perplexity by llama-perplexity's method, and how far a cache format moves the predictions."""
+"""Perplexity by llama-perplexity's method, and how far a KV cache format moves the predictions."""
 
 import math
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ class Scores(NamedTuple):
     """In nats, for each scored token of a chunk."""
 
     surprise: Tensor
-    divergence: Tensor | None  # of the predictions from those with a plain cache
+    divergence: Tensor | None  # of the predictions from those with a plain KV cache
 
 
 class Scorer:

@@ -24,7 +24,7 @@ from tilewave.ops.cache import write_kv
 from tilewave.runtime.tensor_spec import FLOATS, FP8
 
 
-class Step(NamedTuple):
+class Metadata(NamedTuple):
     """vLLM keeps these tensors in place between the replays of a graph."""
 
     num_actual_tokens: int
@@ -41,11 +41,11 @@ class TilewaveBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
 
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Step:
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Metadata:
         common = common_attn_metadata
         if common.causal is not True:
             raise UnsupportedError("tilewave's back end for vLLM has only causal attention")
-        return Step(
+        return Metadata(
             num_actual_tokens=common.num_actual_tokens,
             max_query_len=common.max_query_len,
             query_start_loc=common.query_start_loc,
@@ -94,7 +94,7 @@ class TilewaveImpl(AttentionImpl):  # type: ignore[misc]
         key: Tensor,
         value: Tensor,
         kv_cache: Tensor,
-        attn_metadata: Step | None,
+        attn_metadata: Metadata | None,
         output: Tensor,
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,

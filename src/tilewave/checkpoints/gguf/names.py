@@ -55,6 +55,6 @@ SAMPLING = {
 def renamed(name: str, table: Mapping[str, str]) -> str:
     """`blk.0.attn_q.weight` as transformers calls it."""
     layer = re.match(r"blk\.(\d+)\.", name)
-    prefix, own = (f"model.layers.{layer[1]}.", name[layer.end() :]) if layer else ("", name)
-    module, dot, ending = own.partition(".")
-    return prefix + table.get(own, table.get(module, module) + dot + ending)
+    prefix, rest = (f"model.layers.{layer[1]}.", name[layer.end() :]) if layer else ("", name)
+    module, dot, ending = rest.partition(".")
+    return prefix + table.get(rest, table.get(module, module) + dot + ending)

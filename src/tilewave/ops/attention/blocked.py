@@ -64,7 +64,7 @@ class Call:
 
     def tiles_at_once(self, rows: int) -> int:
         problem = self.problem
-        if problem.batch_invariant:  # a matrix product may round differently in a larger batch
+        if problem.batch_invariant:  # a matmul may round differently in a larger batch
             return 1
         per_key = problem.kv_heads * (problem.group * rows + problem.head_size + problem.value_size)
         return max(1, BLOCK_ELEMENTS // (per_key * KEY_BLOCK))
@@ -76,7 +76,7 @@ class Call:
 
 @contextmanager
 def _full_precision(device: torch.device) -> Iterator[None]:
-    """Keep float32 products in float32, whatever the caller chose for its own."""
+    """Keep float32 matmuls in float32, whatever the caller chose for its own."""
     matmul = torch.backends.cuda.matmul if device.type == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = matmul.fp32_precision
     is_reduced = before not in ("none", "ieee")

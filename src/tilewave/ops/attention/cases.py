@@ -134,8 +134,8 @@ class AttentionCase:
         v = k[..., :value_size] if self.latent else random.normal(*shape, self.kv_heads, value_size, dtype=value_type)
         if self.poisoned and not k.is_meta:
             unseen = torch.ones(shape, dtype=torch.bool)
-            for own, lengths in zip(slots, self.lengths, strict=True):
-                unseen.view(-1)[own[self._seen(*lengths)]] = False
+            for sequence_slots, lengths in zip(slots, self.lengths, strict=True):
+                unseen.view(-1)[sequence_slots[self._seen(*lengths)]] = False
             for tensor in (k, v):
                 tensor.view(torch.uint8)[unseen.to(k.device)] = 255  # NaN in every type
         return k, v, slots, table
@@ -181,17 +181,17 @@ class AttentionCase:
         options = {name: value.to(place) if isinstance(value, Tensor) else value for name, value in options.items()}
         checked: list[int] = []
         outs, lses, done = [], [], 0
-        for b, (q, own) in enumerate(zip(queries, slots, strict=True)):
-            keys, values = (t.flatten(0, 1)[own.to(t.device)].to(place) for t in (k, v))
-            position = len(own) - len(q) if self.q_start is None else self.q_start
-            whole = len(q) * len(own) * self.heads <= _WHOLE_CHECK_SCORES
+        for b, (q, sequence_slots) in enumerate(zip(queries, slots, strict=True)):
+            keys, values = (t.flatten(0, 1)[sequence_slots.to(t.device)].to(place) for t in (k, v))
+            position = len(sequence_slots) - len(q) if self.q_start is None else self.q_start
+            whole = len(q) * len(sequence_slots) * self.heads <= _WHOLE_CHECK_SCORES
             for first, end in [(0, len(q))] if whole else [(i, i + 1) for i in (0, len(q) // 2, len(q) - 1)]:
                 own_options: dict[str, Any] = options | {"q_start": position + first, "kv_start": self.kv_start or 0}
                 if self.mask:
-                    own_options["mask"] = options["mask"][b, :, first:end, : len(own)]
+                    own_options["mask"] = options["mask"][b, :, first:end, : len(sequence_slots)]
                 if self.tree:
                     rows = own_options.pop("tree_mask")[done + first : done + end]
-                    own_options["mask"] = _tree_as_mask(rows, position, len(own))
+                    own_options["mask"] = _tree_as_mask(rows, position, len(sequence_slots))
                 if self.alibi:
                     own_options["alibi_slopes"] = options["alibi_slopes"][b]
                 want_out, want_lse = reference.attend(q[first:end].to(place), keys, values, **own_options)

@@ -1,6 +1,6 @@
 """Orders of channels in which NVIDIA's `mma` takes decoded blocks from the lanes that loaded them.
 
-A product may take its channels in any order, and in these Triton needs no trip through shared memory. Q is dealt as K
+A matmul may take its channels in any order, and in these Triton needs no trip through shared memory. Q is dealt as K
 is, and the output is gathered back.
 """
 

@@ -44,7 +44,7 @@ class Head(NamedTuple):
     streamed: tl.constexpr  # its keys leave the cache first
     k_quantized: tl.constexpr  # in blocks of a quantized format
     v_quantized: tl.constexpr
-    dealt: tl.constexpr  # the products take the channels in the order in which lanes decode them
+    dealt: tl.constexpr  # the matmuls take the channels in the order in which lanes decode them
     early: tl.constexpr  # it may look for its keys before the previous kernel has ended
 
 
@@ -166,7 +166,7 @@ def _attend(
     if valid is not None:
         scores = softmax.hide_earlier(scores, batch, job.sequence, queries.token, keys)
         scores = softmax.hide_later(scores, batch, job.sequence, queries.token, keys)
-    weights, rescale, row_max = softmax.weigh(scores, factor, row_max, tl.max(scores, 1))
+    weights, rescale, row_max = softmax.online_softmax(scores, factor, row_max, tl.max(scores, 1))
     row_sum = row_sum * rescale + tl.sum(weights, 1)
 
     if V_IS_LAST:  # where registers are short

@@ -44,18 +44,18 @@ def attend(call: Call) -> None:
     lse = out.new_empty(out.shape[:-1], dtype=torch.float32)
     mask, at_once = call.per_sequence("mask", slice(None)), call.tiles_at_once(rows)
     for part in (slice(n, n + at_once) for n in range(0, count, at_once)):
-        own = sequence[part]
+        owners = sequence[part]
         tiles = Tiles(
             q=call.q[outer[part], index[part]],
-            position=position[own] + token[part, 0],
-            first_key=first_key[own],
-            end_key=end_key[own],
-            slopes=call.per_sequence("alibi_slopes", own),
+            position=position[owners] + token[part, 0],
+            first_key=first_key[owners],
+            end_key=end_key[owners],
+            slopes=call.per_sequence("alibi_slopes", owners),
             mask=None if mask is None else mask[outer[part], :, index[part]].transpose(1, 2),
             tree=None if call.tree is None else call.tree[outer[part], index[part]],
-            first_new=position[own],
+            first_new=position[owners],
             keys=range(problem.max_keys),
-            fetch=partial(_gather_keys, call, own[:, None], k_begin[own, None]),
+            fetch=partial(_gather_keys, call, owners[:, None], k_begin[owners, None]),
         )
         tile_out, lse[outer[part], destination[part]] = call.attend(tiles)
         out[outer[part], destination[part]] = tile_out.to(out.dtype)

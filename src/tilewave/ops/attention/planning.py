@@ -212,18 +212,18 @@ def _results(problem: Attention, name: str, split_items: int, kernel: Kernel) ->
 
 def _combine(problem: Attention, target: Target, batch: Batch, results: Results, splits: dict[str, Splits]) -> Launch:
     """It has programs enough to merge every tile in one round, or else all that can run at once."""
-    merged = {name: own for name, own in splits.items() if own.work.max_splits > 1 and own.work.capacity}
+    merged = {name: split for name, split in splits.items() if split.work.max_splits > 1 and split.work.capacity}
     programs = 0
-    for own in merged.values():
-        pieces = min(problem.q.shape[1] * problem.group, own.tile_rows) * problem.value_size // PIECE.value
+    for split in merged.values():
+        pieces = min(problem.q.shape[1] * problem.group, split.tile_rows) * problem.value_size // PIECE.value
         helpers = ceil_div(4 * pieces, MERGED_AT_ONCE.value)  # at least a quarter of a block's splits are real
-        programs += own.work.capacity * problem.kv_heads * helpers
+        programs += split.work.capacity * problem.kv_heads * helpers
     most = 3 if INTERPRETED else COMBINE_RESIDENT * target.processors  # the interpreter runs one after another
     grid = (min(programs, most // max(len(merged), 1)), len(merged))
     shown = merged or {"decode": splits["decode"]}
     both = list(shown.values())
     arguments = (results, batch, both[0], both[-1], target.has_pdl)
-    counts = (f"{'up to ' * own.work.planned}{untraced(own.work.max_splits)}" for own in both)
+    counts = (f"{'up to ' * split.work.planned}{untraced(split.work.max_splits)}" for split in both)
     settings = options(target, 2, resident=COMBINE_RESIDENT)
     return Launch(
         f"combine_{'_and_'.join(shown)}", combine, grid, arguments, settings, f"{' and '.join(counts)} splits"

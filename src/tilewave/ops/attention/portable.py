@@ -10,7 +10,7 @@ from tilewave.ops.attention import planning, tiles
 from tilewave.ops.attention.flash import Head, Inputs, Pages, flash
 from tilewave.ops.attention.problem import Attention
 from tilewave.runtime.compat import compiler
-from tilewave.runtime.launch import Launch, Plan, Step, ceil_div, options, power_of_two
+from tilewave.runtime.launch import Launch, LoopWork, Plan, ceil_div, options, power_of_two
 from tilewave.runtime.tensor_spec import QTensorSpec
 from tilewave.target import Target
 
@@ -69,7 +69,7 @@ def kernel(name: str, problem: Attention, target: Target, tile: tiles.Tile) -> p
     values = min(value_block, problem.value_size)
     key_bytes = problem.head_size * problem.k.value_bytes + values * problem.v.value_bytes * (not problem.v_in_k)
     operations = 2 * tile.rows * tile.keys * (problem.head_size + values)
-    step = Step(operations, tile.keys * key_bytes * (name != "prefill"), ceil_div(problem.head_size, chunk or 1))
+    step = LoopWork(operations, tile.keys * key_bytes * (name != "prefill"), ceil_div(problem.head_size, chunk or 1))
 
     def launch(share: planning.Share) -> Launch:
         grid = (share.work.capacity * problem.kv_heads, ceil_div(problem.value_size, value_block))

@@ -1,4 +1,4 @@
-"""The arithmetic between attention's two matrix products. Both kernel back ends use it.
+"""The arithmetic between attention's two matmuls. Both kernel back ends use it.
 
 Logits are kept in base 2, so that each weight costs one exp2.
 """
@@ -66,7 +66,7 @@ def finite(row_max: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def weigh(scores: tl.tensor, factor: tl.tensor, row_max: tl.tensor, step_max: tl.tensor) -> tl.tuple:
+def online_softmax(scores: tl.tensor, factor: tl.tensor, row_max: tl.tensor, step_max: tl.tensor) -> tl.tuple:
     """One step of the online softmax. Returns the weights, the factor for all earlier sums, and the new maximum."""
     new_max = tl.maximum(row_max, step_max * factor)
     offset = finite(new_max)

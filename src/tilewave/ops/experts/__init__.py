@@ -48,18 +48,18 @@ def project_experts(
     bias: Tensor | None = None,
     *,
     gate: Gate | None = None,
-    shares: Tensor | None = None,
+    routing_weights: Tensor | None = None,
     shared: Tensor | None = None,
     residual: Tensor | None = None,
     grouping: Tensors | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """`expert_linear` with a layer's steps fused around it, which `problem.ExpertProduct` describes.
+    """`expert_linear` with a layer's steps fused around it, which `problem.ExpertMatmul` describes.
 
     Calls with the same `experts` may have one `grouping`. The first fills it, and the others read it.
     """
     tensors: Tensors = {"x": x, "weight": unwrapped(weight), "experts": experts, **(grouping or {})}
-    optional = {"bias": bias, "shares": shares, "shared": shared, "residual": residual}
+    optional = {"bias": bias, "routing_weights": routing_weights, "shared": shared, "residual": residual}
     tensors |= {name: tensor for name, tensor in optional.items() if tensor is not None}
     results = _EXPERT_LINEAR(tensors, Settings(gate), backend)
     if grouping is not None:

@@ -1,4 +1,4 @@
-"""Cases for `expert_linear`. The truth is a float64 product for each expert."""
+"""Cases for `expert_linear`. The truth is a float64 matmul for each expert."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class ExpertCase:
     own_inputs: bool = False  # x is [T, A, K]
     bias: bool = True
     gate: Gate | None = None
-    mixed: bool = False  # with shares, a shared expert and a residual
+    mixed: bool = False  # with routing weights, a shared expert and a residual
 
     op = "expert_linear"
 
@@ -60,7 +60,7 @@ class ExpertCase:
             bias *= 6  # so that the clamps act
         fused = {}
         if self.mixed:
-            fused["shares"] = random.normal(self.tokens, self.chosen + 1)
+            fused["routing_weights"] = random.normal(self.tokens, self.chosen + 1)
             fused |= {name: random.normal(self.tokens, self.outputs, dtype=dtype) for name in ("shared", "residual")}
 
         def error(out: Tensor) -> float:
@@ -72,7 +72,7 @@ class ExpertCase:
             want = gated(sums, self.gate)
             if self.mixed:
                 terms = torch.cat([want, fused["shared"][:, None]], 1)
-                want = torch.einsum("ta,tan->tn", fused["shares"].double(), terms) + fused["residual"]
+                want = torch.einsum("ta,tan->tn", fused["routing_weights"].double(), terms) + fused["residual"]
             return nmse(out, want)
 
         few = self.tokens == 1 or 2 * self.tokens * self.chosen <= self.experts

@@ -54,9 +54,9 @@ def group(choices: Choices, groups: Groups, BLOCK: tl.constexpr, USE_PDL: tl.con
 
     count = 0
     for first in range(0, choices.pairs, BLOCK):
-        own = load_experts(choices, first + lanes) == expert
-        tl.store(groups.order + start + count + tl.cumsum(own.to(tl.int32)) - 1, first + lanes, own)
-        count += tl.sum(own.to(tl.int32))
+        is_chosen = load_experts(choices, first + lanes) == expert
+        tl.store(groups.order + start + count + tl.cumsum(is_chosen.to(tl.int32)) - 1, first + lanes, is_chosen)
+        count += tl.sum(is_chosen.to(tl.int32))
 
     end = ((before + count) // groups.rows + expert + 1) * groups.rows
     for first in range(start, end, BLOCK):
@@ -97,22 +97,22 @@ def grouped_gemm(
         pairs = tl.load(groups.order + tile * groups.rows + tl.arange(0, groups.rows))
         starts = row_start(x, (pairs // choices.chosen, pairs % choices.chosen))
         lines = tl.arange(0, COLUMNS)
-        own = tl.minimum(first + lines % WIDTH, end - 1) + lines // WIDTH * end
+        weight_rows = tl.minimum(first + lines % WIDTH, end - 1) + lines // WIDTH * end
         exists = expert < choices.count
         sums = tl.zeros([COLUMNS, groups.rows], tl.float32)
         for step in range(tl.where(exists, tl.cdiv(size, STEP), 0)):
             channels = tl.arange(0, STEP) + step * STEP
             part = load_rows(x, starts, pairs != EMPTY, channels, size)
             if QUANTIZED:
-                weights = load_blocks(weight, (expert, own), lines >= 0, step * STEP, STEP, size, dtype)
+                weights = load_blocks(weight, (expert, weight_rows), lines >= 0, step * STEP, STEP, size, dtype)
             else:
                 weights = stored_operand(
-                    load_rows(weight, row_start(weight, (expert, own)), None, channels, size), dtype
+                    load_rows(weight, row_start(weight, (expert, weight_rows)), None, channels, size), dtype
                 )
             sums = tl.dot(weights, tl.trans(operand(part, dtype)), sums, input_precision="ieee")
 
         if bias is not None:
-            biases = tl.load(row_start(bias, (expert, own)), exists & (lines >= 0), 0.0)
+            biases = tl.load(row_start(bias, (expert, weight_rows)), exists & (lines >= 0), 0.0)
             sums += decode(biases, tl.float32)[:, None]
         values = sums if GATE is None else apply_gate(sums, GATE)
         store_rows(out, row_start(out, (pairs,)), pairs != EMPTY, first + tl.arange(0, WIDTH), end, tl.trans(values))

@@ -1,4 +1,4 @@
-"""The kernel that weighs each token's products by their shares."""
+"""The kernel that weighs each token's products by their routing weights."""
 
 import triton
 import triton.language as tl
@@ -10,7 +10,7 @@ from tilewave.kernels.overlap import pdl_wait
 @triton.jit
 def mix(
     products: Rows,
-    shares: Rows,
+    routing_weights: Rows,
     shared: Rows,
     residual: Rows,
     out: Rows,
@@ -29,7 +29,7 @@ def mix(
             term = load_floats(products, place, None, channels, SIZE)
         else:
             term = load_floats(shared, (token,), None, channels, SIZE)
-        total += term * tl.load(row_start(shares, place))[:, None]
+        total += term * tl.load(row_start(routing_weights, place))[:, None]
     if residual is not None:
         total += load_floats(residual, (token,), None, channels, SIZE)
     store_rows(out, row_start(out, (token,)), token >= 0, channels, SIZE, total)

@@ -1,4 +1,4 @@
-"""What both kernel back ends of `expert_linear` plan alike: the grouping before a product, and the mix after it."""
+"""What both kernel back ends of `expert_linear` plan alike: the grouping before a matmul, and the mix after it."""
 
 from dataclasses import replace
 
@@ -9,9 +9,9 @@ from tilewave.kernels.addressing import entries, rows
 from tilewave.kernels.dequantize import stored
 from tilewave.ops.experts.grouped import Choices, Groups, group
 from tilewave.ops.experts.mix import mix
-from tilewave.ops.experts.problem import GROUPING, ExpertProduct
+from tilewave.ops.experts.problem import GROUPING, ExpertMatmul
 from tilewave.ops.linear import epilogue
-from tilewave.ops.linear.problem import Product
+from tilewave.ops.linear.problem import Matmul
 from tilewave.runtime.launch import Launch, Plan, ceil_div, options
 from tilewave.runtime.tensor_spec import QTensorSpec, TensorSpec
 from tilewave.target import Target
@@ -20,14 +20,14 @@ _GROUP_BLOCK = 2048
 _MIX_BLOCK = 512
 
 
-def choices(problem: ExpertProduct) -> Choices:
+def choices(problem: ExpertMatmul) -> Choices:
     return Choices(entries(problem.experts), problem.pairs, problem.experts.shape[1], problem.count)
 
 
-def one_pair(problem: ExpertProduct) -> Product:
+def one_pair(problem: ExpertMatmul) -> Matmul:
     """The first pair's product with the first expert. Kernels aim it at the others."""
     x, out = problem.x, problem.products
-    return Product(
+    return Matmul(
         x=replace(x, shape=(1, problem.inputs), strides=(0, x.strides[2])),
         weights=[_first(problem.weight)],
         bias=problem.bias and _first(problem.bias),
@@ -39,18 +39,18 @@ def one_pair(problem: ExpertProduct) -> Product:
     )
 
 
-def matrix(problem: ExpertProduct, weight: TensorSpec) -> epilogue.Matrix:
+def matrix(problem: ExpertMatmul, weight: TensorSpec) -> epilogue.Matrix:
     """All the experts' `weight`, with the columns of one."""
     return epilogue.Matrix(stored(weight), problem.weight.shape[1], 0, tl.constexpr(True))
 
 
-def output(problem: ExpertProduct) -> epilogue.Output:
+def output(problem: ExpertMatmul) -> epilogue.Output:
     """With a row for each pair, and a bias for each expert."""
-    own = epilogue.output(one_pair(problem))._replace(rows=problem.pairs)
-    return own._replace(bias=rows(problem.bias, vector=1)) if problem.bias else own
+    all_pairs = epilogue.output(one_pair(problem))._replace(rows=problem.pairs)
+    return all_pairs._replace(bias=rows(problem.bias, vector=1)) if problem.bias else all_pairs
 
 
-def add_grouping(plan: Plan, problem: ExpertProduct, tile_rows: int, target: Target) -> Groups:
+def add_grouping(plan: Plan, problem: ExpertMatmul, tile_rows: int, target: Target) -> Groups:
     count = problem.pairs // tile_rows + problem.count + 1
     order = TensorSpec.new(GROUPING[0], (count, tile_rows), torch.int32)
     tile_experts = TensorSpec.new(GROUPING[1], (count,), torch.int32)
@@ -62,11 +62,11 @@ def add_grouping(plan: Plan, problem: ExpertProduct, tile_rows: int, target: Tar
     return groups
 
 
-def add_mix(plan: Plan, problem: ExpertProduct, target: Target) -> None:
-    if problem.shares:
+def add_mix(plan: Plan, problem: ExpertMatmul, target: Target) -> None:
+    if problem.routing_weights:
         tokens, chosen, size = problem.products.shape
         shared, residual = (spec and rows(spec) for spec in (problem.shared, problem.residual))
-        operands = (rows(problem.products), entries(problem.shares), shared, residual, rows(problem.out))
+        operands = (rows(problem.products), entries(problem.routing_weights), shared, residual, rows(problem.out))
         arguments = (*operands, chosen, size, _MIX_BLOCK, target.has_pdl)
         plan.scratch.append(problem.products)
         plan.launches.append(Launch("mix", mix, (tokens, ceil_div(size, _MIX_BLOCK)), arguments, options(target, 2)))

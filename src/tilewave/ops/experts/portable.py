@@ -8,7 +8,7 @@ from tilewave.kernels.numbers import INTERPRETED
 from tilewave.ops.experts import planning
 from tilewave.ops.experts.gemv import expert_gemv
 from tilewave.ops.experts.grouped import grouped_gemm
-from tilewave.ops.experts.problem import ExpertProduct
+from tilewave.ops.experts.problem import ExpertMatmul
 from tilewave.ops.linear import tiles
 from tilewave.ops.linear.gemv import GROUP
 from tilewave.ops.linear.portable import one_row, one_row_strip
@@ -17,13 +17,13 @@ from tilewave.runtime.tensor_spec import VECTOR_BYTES, QTensorSpec, TensorSpec
 from tilewave.target import Target
 
 
-def declines(problem: ExpertProduct, target: Target) -> str:
+def declines(problem: ExpertMatmul, target: Target) -> str:
     if isinstance(problem.weight, QTensorSpec) and not problem.weight.format.fused:
         return "a QTensor of a plain type has no fused kernel; use its values"
     return ""
 
 
-def plan(problem: ExpertProduct, target: Target) -> Plan:
+def plan(problem: ExpertMatmul, target: Target) -> Plan:
     plan = Plan([])
     if strip := pair_strip(problem, target):
         plan.launches.append(_gemv(problem, target, strip))
@@ -33,7 +33,7 @@ def plan(problem: ExpertProduct, target: Target) -> Plan:
     return plan
 
 
-def pair_strip(problem: ExpertProduct, target: Target) -> tiles.Strip | None:
+def pair_strip(problem: ExpertMatmul, target: Target) -> tiles.Strip | None:
     """None unless the one-row kernel serves. While few pairs have an expert in common, each reads its own."""
     few = problem.experts.shape[0] == 1 or 2 * problem.pairs <= problem.count
     in_vectors = problem.x.vector * problem.x.dtype.itemsize == VECTOR_BYTES
@@ -42,7 +42,7 @@ def pair_strip(problem: ExpertProduct, target: Target) -> tiles.Strip | None:
     return None
 
 
-def _gemv(problem: ExpertProduct, target: Target, strip: tiles.Strip) -> Launch:
+def _gemv(problem: ExpertMatmul, target: Target, strip: tiles.Strip) -> Launch:
     most = 1 if INTERPRETED else ceil_div(target.processors * strip.resident, problem.pairs)
     row = one_row(planning.one_pair(problem), target, strip)
     stack = planning.matrix(problem, problem.weight)
@@ -53,7 +53,7 @@ def _gemv(problem: ExpertProduct, target: Target, strip: tiles.Strip) -> Launch:
     return Launch("expert_gemv", expert_gemv, grid, (*operands, target.has_pdl), settings, detail, step=step)
 
 
-def _add_grouped(plan: Plan, problem: ExpertProduct, target: Target) -> None:
+def _add_grouped(plan: Plan, problem: ExpertMatmul, target: Target) -> None:
     x, weight, out = problem.x, problem.weight, problem.products
     tile = tiles.grouped(weight, x.dtype, problem.rows_each, problem.grouped_rows, target)
     groups = planning.add_grouping(plan, problem, tile.rows, target)

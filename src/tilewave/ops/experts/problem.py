@@ -1,4 +1,4 @@
-"""A product with chosen experts, checked. A pair is one token with one of its experts."""
+"""A matmul with chosen experts, checked. A pair is one token with one of its experts."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,11 +20,11 @@ class Settings(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ExpertProduct:
+class ExpertMatmul:
     """Each pair's product is x @ weight[expert].T + bias[expert], through a `gate` as in `linear`.
 
-    out is the products. With `shares` it is [T, N] instead: their sum, each times its share, plus the residual. A
-    `shared` expert's output is then one more term, with the last share.
+    out is the products. With `routing_weights` it is [T, N] instead: their weighted sum, plus the residual. A `shared`
+    expert's output is then one more term, with the last weight.
     """
 
     x: TensorSpec  # [T, A, K], where A's stride may be 0
@@ -32,7 +32,7 @@ class ExpertProduct:
     experts: TensorSpec
     bias: TensorSpec | None
     gate: Gate | None
-    shares: TensorSpec | None
+    routing_weights: TensorSpec | None
     shared: TensorSpec | None
     residual: TensorSpec | None
     products: TensorSpec  # [T, A, N]
@@ -62,7 +62,7 @@ class ExpertProduct:
         return self.pairs / max(self.count, 1)
 
 
-def check(buffers: TensorSpecs, settings: Settings) -> ExpertProduct:
+def check(buffers: TensorSpecs, settings: Settings) -> ExpertMatmul:
     x, weight = buffers["x"].expect(FLOATS), buffers["weight"]
     experts = buffers["experts"].expect(INDICES, "tokens", "chosen")
     tokens, chosen = experts.shape
@@ -82,18 +82,19 @@ def check(buffers: TensorSpecs, settings: Settings) -> ExpertProduct:
             f"choices, {MAX_EXPERTS} experts, and {MAX_SIZE} outputs or inputs"
         )
     outputs = columns // 2 if settings.gate else columns
-    bias, shares, shared, residual = map(buffers.get, ("bias", "shares", "shared", "residual"))
-    products = TensorSpec.new("products" if shares else "out", (tokens, chosen, outputs), x.dtype)
-    return ExpertProduct(
+    bias, routing_weights, shared, residual = map(buffers.get, ("bias", "routing_weights", "shared", "residual"))
+    products = TensorSpec.new("products" if routing_weights else "out", (tokens, chosen, outputs), x.dtype)
+    return ExpertMatmul(
         x=x if x.ndim == 3 else x.unsqueeze(1).broadcast_to((tokens, chosen, inputs)),
         weight=weight,
         experts=experts,
         bias=bias and bias.expect(FLOATS, count, columns),
         gate=settings.gate,
-        shares=shares and shares.expect([torch.float32], tokens, chosen + (shared is not None)),
+        routing_weights=routing_weights
+        and routing_weights.expect([torch.float32], tokens, chosen + (shared is not None)),
         shared=shared and shared.expect([x.dtype], tokens, outputs),
         residual=residual and residual.expect([x.dtype], tokens, outputs),
         products=products,
-        out=TensorSpec.new("out", (tokens, outputs), x.dtype) if shares else products,
+        out=TensorSpec.new("out", (tokens, outputs), x.dtype) if routing_weights else products,
         grouped_rows=buffers[GROUPING[0]].shape[1] if GROUPING[0] in buffers else 0,
     )

@@ -53,7 +53,7 @@ def project(
     residual: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """`linear` with a decoder's steps fused around it, which `problem.Product` describes."""
+    """`linear` with a decoder's steps fused around it, which `problem.Matmul` describes."""
     tensors: Tensors = {"x": x, **{weight_name(index): unwrapped(weight) for index, weight in enumerate(weights)}}
     for name, tensor in (("bias", bias), ("norm", norm), ("residual", residual)):
         if tensor is not None:

@@ -1,4 +1,4 @@
-"""Cases for `linear`. The truth is a float64 product with the weights as PyTorch decodes them."""
+"""Cases for `linear`. The truth is a float64 matmul with the weights as PyTorch decodes them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The `torch` back end of `linear`: a bounded part of the weights is unpacked at a time, for PyTorch's own product."""
+"""The `torch` back end of `linear`: a bounded part of the weights is unpacked at a time, for PyTorch's own matmul."""
 
 from collections.abc import Iterator
 from math import gcd
@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.nn.functional import gelu, rms_norm, silu
 
 from tilewave.formats.qtensor import Stored, values_of
-from tilewave.ops.linear.problem import CLAMP, CLAMPED_SLOPE, Gate, Product
+from tilewave.ops.linear.problem import CLAMP, CLAMPED_SLOPE, Gate, Matmul
 from tilewave.runtime.tensor_spec import Tensors
 
 _UNPACKED_BYTES = {"cpu": 2**22, "cuda": 192 * 2**20}  # what a CPU's cache holds; on a GPU, few launches matter more
 
 
-def run(problem: Product, tensors: Tensors) -> None:
+def run(problem: Matmul, tensors: Tensors) -> None:
     x = tensors["x"]
     if problem.norm:
         x = rms_norm(x, (problem.inputs,), tensors["norm"], problem.epsilon)
@@ -22,7 +22,7 @@ def run(problem: Product, tensors: Tensors) -> None:
     first = 0
     for weight in problem.weights:
         for values in _parts(tensors[weight.name], x):
-            matrix_product(x, values, sums, first, len(values))
+            matmul(x, values, sums, first, len(values))
             first += len(values)
     if problem.bias:
         sums += tensors["bias"]
@@ -49,11 +49,11 @@ def _parts(weight: Stored, x: Tensor) -> Iterator[Tensor]:
         yield values_of(weight[first : first + step], x.dtype)
 
 
-def matrix_product(x: Tensor, values: Tensor, sums: Tensor, first: int, count: int) -> None:
+def matmul(x: Tensor, values: Tensor, sums: Tensor, first: int, count: int) -> None:
     """Fill `count` columns of `sums`, from `first`, with x times the leading rows of `values`."""
-    own = sums[:, first : first + count]
+    columns = sums[:, first : first + count]
     if x.is_cpu and len(x) == 1 and count == len(values) and (parts := gcd(count, 64)) > 1:
-        # BLAS keeps a matrix-vector product on one thread, and shares out a batch of them.
-        own.copy_(torch.bmm(x.expand(parts, 1, -1), values.unflatten(0, (parts, -1)).mT).view(1, -1))
+        # BLAS keeps a matrix-vector matmul on one thread, and shares out a batch of them.
+        columns.copy_(torch.bmm(x.expand(parts, 1, -1), values.unflatten(0, (parts, -1)).mT).view(1, -1))
     else:
-        torch.mm(x, values[:count].T, out=own)
+        torch.mm(x, values[:count].T, out=columns)

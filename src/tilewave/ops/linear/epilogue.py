@@ -1,4 +1,4 @@
-"""Where a product's sums go: through the bias, the gate and the residual, at once or after their splits are added."""
+"""Where a matmul's sums go: through the bias, the gate and the residual, at once or after their splits are added."""
 
 from math import gcd
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from tilewave.kernels.addressing import Rows, row_start, rows
 from tilewave.kernels.dequantize import Planes, stored
 from tilewave.kernels.numbers import decode, encode
 from tilewave.kernels.overlap import pdl_pass
-from tilewave.ops.linear.problem import CLAMP, CLAMPED_SLOPE, Product
+from tilewave.ops.linear.problem import CLAMP, CLAMPED_SLOPE, Matmul
 from tilewave.runtime.tensor_spec import QTensorSpec, TensorSpec
 
 _CLAMP = tl.constexpr(CLAMP)
@@ -28,7 +28,7 @@ class Matrix(NamedTuple):
 
 
 class Output(NamedTuple):
-    """The switches are run-time values, so that a model's products share their binaries."""
+    """The switches are run-time values, so that a model's matmuls share their binaries."""
 
     out: tl.tensor  # [rows, columns], contiguous
     rows: tl.tensor
@@ -42,7 +42,7 @@ class Output(NamedTuple):
     vector: tl.constexpr  # elements, which divide every weight's columns
 
 
-def matrices(problem: Product) -> tuple[Matrix, ...]:
+def matrices(problem: Matmul) -> tuple[Matrix, ...]:
     pairs = zip(problem.weights, problem.first_columns, strict=True)
     return tuple(
         Matrix(stored(weight), weight.shape[0], first, tl.constexpr(isinstance(weight, QTensorSpec)))
@@ -50,7 +50,7 @@ def matrices(problem: Product) -> tuple[Matrix, ...]:
     )
 
 
-def output(problem: Product) -> Output:
+def output(problem: Matmul) -> Output:
     out = problem.out
     vector = gcd(8, out.shape[1], *problem.first_columns)
     residual = problem.residual or out
@@ -68,7 +68,7 @@ def output(problem: Product) -> Output:
     )
 
 
-def parts(problem: Product, splits: int, dtype: torch.dtype) -> TensorSpec:
+def parts(problem: Matmul, splits: int, dtype: torch.dtype) -> TensorSpec:
     """Scratch for sums that `finish` completes."""
     return TensorSpec.new("parts", (splits, problem.rows, problem.columns), dtype)
 

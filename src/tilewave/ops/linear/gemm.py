@@ -1,4 +1,4 @@
-"""The portable product on matrix instructions, and how both back ends share a product out among programs."""
+"""The portable matmul on matrix instructions, and how both back ends share a matmul out among programs."""
 
 from typing import NamedTuple
 
@@ -86,7 +86,7 @@ def store_tile(matrix: Matrix, output: Output, rows: tl.tensor, columns: tl.tens
 def _multiply(matrix: Matrix, x: Rows, work: Work, output: Output, first_row: tl.tensor, tile: tl.tensor) -> None:
     dtype: tl.constexpr = x.base.dtype.element_ty
     rows, lines = first_row + tl.arange(0, work.rows), tl.arange(0, work.columns)
-    own = weight_rows(matrix, work, output, tile, lines)
+    tile_rows = weight_rows(matrix, work, output, tile, lines)
     starts, size = row_start(x, (rows,)), work.units * 32
     sums = tl.zeros([work.columns, work.rows], tl.float32)
     first_step, end_step = find_steps(work)
@@ -95,16 +95,16 @@ def _multiply(matrix: Matrix, x: Rows, work: Work, output: Output, first_row: tl
         part = load_rows(x, starts, rows < output.rows, channels, size)
         if not matrix.quantized:
             weights = stored_operand(
-                load_rows(matrix.planes, row_start(matrix.planes, (own,)), None, channels, size), dtype
+                load_rows(matrix.planes, row_start(matrix.planes, (tile_rows,)), None, channels, size), dtype
             )
         else:
-            weights = load_blocks(matrix.planes, (own,), lines >= 0, step * work.step, work.step, size, dtype)
+            weights = load_blocks(matrix.planes, (tile_rows,), lines >= 0, step * work.step, work.step, size, dtype)
         sums = tl.dot(weights, tl.trans(operand(part, dtype)), sums, input_precision="ieee")
 
     if work.deferred != 0:
         store_part(matrix, work, output, rows, tile * work.columns + lines, tl.trans(sums))
     else:
-        sums += load_bias(output, matrix.first + own, lines >= 0)[:, None]
+        sums += load_bias(output, matrix.first + tile_rows, lines >= 0)[:, None]
         if output.gated != 0:
             columns = tile * (work.columns // 2) + tl.arange(0, work.columns // 2)
             store_tile(matrix, output, rows, columns, tl.trans(apply_gate(sums, output.gate)))

@@ -36,7 +36,7 @@ ROUNDER = tl.constexpr(12582912.0)  # 1.5 * 2^23: adding it leaves the nearest i
 
 
 class Row(NamedTuple):
-    """Issuing instructions nearly bounds this kernel, so each of a model's four products gets its own binary."""
+    """Issuing instructions nearly bounds this kernel, so each of a model's four matmuls gets its own binary."""
 
     x: tl.tensor
     norm: tl.tensor  # it repeats x if there is none
@@ -145,14 +145,14 @@ def _round_unit(row: Row, values: tl.tuple, DEALT: tl.constexpr) -> tl.tuple:
         for index in tl.static_range(4 * group, 4 * group + 4):
             codes = codes + ((values[index] * inverse + ROUNDER).to(tl.int32, bitcast=True) & 255,)
         if DEALT:
-            own = _apart(codes[0] | codes[2] << 8 | codes[1] << 16 | codes[3] << 24)
+            new_quads = _apart(codes[0] | codes[2] << 8 | codes[1] << 16 | codes[3] << 24)
         else:
             a, b = _apart(codes[0] | codes[1] << 8), _apart(codes[2] | codes[3] << 8)
-            own = (a[0] | a[1] << 16, a[2] | a[3] << 16, b[0] | b[1] << 16, b[2] | b[3] << 16)
+            new_quads = (a[0] | a[1] << 16, a[2] | a[3] << 16, b[0] | b[1] << 16, b[2] | b[3] << 16)
         total = tl.zeros(peak.shape, tl.int32)
         for index in tl.static_range(4):
-            total = _dot4(own[index], tl.full(peak.shape, 0x01010101, tl.int32), total, row.nvidia)
-        quads, factors = quads + own, factors + (scale * total.to(tl.float32),)
+            total = _dot4(new_quads[index], tl.full(peak.shape, 0x01010101, tl.int32), total, row.nvidia)
+        quads, factors = quads + new_quads, factors + (scale * total.to(tl.float32),)
     return quads, factors
 
 
@@ -204,16 +204,18 @@ def _load_group(
     group, unit = tl.arange(0, SPAN)[:, None] + first, tl.arange(0, row.threads)[None, :] + CHUNK * row.threads
     inside, loaded = (unit < row.units) & (group < end), ()
     for line in tl.static_range(GROUP):
-        own = _weight_row(row, output, group, line)
+        weight_row = _weight_row(row, output, group, line)
         if planes.ternary:
-            low = _load_ternary(planes, own * (row.units // 8), unit, inside)
+            low = _load_ternary(planes, weight_row * (row.units // 8), unit, inside)
         else:
-            low = _load_words(planes.low, (own * row.units, unit), inside, planes.low_bits)
+            low = _load_words(planes.low, (weight_row * row.units, unit), inside, planes.low_bits)
         high = low
         if planes.high_bits > 0:
-            high = _load_words(planes.high, (own * row.units, unit), inside, planes.high_bits)
-        scales = tl.load(planes.scales.base + own * (row.units // planes.units) + unit // planes.units, inside, 0)
-        subs = tl.load(planes.subs.base + own * row.units + unit, inside, 0) if planes.groups > 0 else scales
+            high = _load_words(planes.high, (weight_row * row.units, unit), inside, planes.high_bits)
+        scales = tl.load(
+            planes.scales.base + weight_row * (row.units // planes.units) + unit // planes.units, inside, 0
+        )
+        subs = tl.load(planes.subs.base + weight_row * row.units + unit, inside, 0) if planes.groups > 0 else scales
         loaded = loaded + ((low, high, (scales, subs)),)  # type: ignore[assignment]
     return loaded
 
@@ -277,7 +279,7 @@ def _among_lanes(values: tl.tensor, COUNT: tl.constexpr, APART: tl.constexpr) ->
 def _warp_sums(sums: tl.tuple) -> tl.tensor:
     """A group's sums over 32 lanes, each row's in a quarter of them. Parting the rows early halves the shuffles."""
     lane = tl.arange(0, sums[0].shape[1])[None, :]
-    halved = [_among_lanes(own, 2, 16) for own in sums]
+    halved = [_among_lanes(partial, 2, 16) for partial in sums]
     even = _among_lanes(tl.where((lane & 16) == 0, halved[0], halved[2]), 2, 8)
     odd = _among_lanes(tl.where((lane & 16) == 0, halved[1], halved[3]), 2, 8)
     return _among_lanes(tl.where((lane & 8) == 0, even, odd), SLOTS, 1)
@@ -303,10 +305,10 @@ def multiply(
 
     WIDTH: tl.constexpr = GROUP // 2 if row.gated else GROUP  # outputs of a group
     for start in range(first, end, SLOTS * SPAN):
-        own = tl.arange(0, SLOTS * SPAN * WIDTH) + start * WIDTH
-        inside, columns = own < end * WIDTH, matrix.first + own
+        outputs = tl.arange(0, SLOTS * SPAN * WIDTH) + start * WIDTH
+        inside, columns = outputs < end * WIDTH, matrix.first + outputs
         bias = load_bias(output, columns, inside) if row.biased else 0.0
-        residual = load_residual(output, own * 0, columns, inside) if row.residual else 0.0
+        residual = load_residual(output, outputs * 0, columns, inside) if row.residual else 0.0
 
         # Each warp keeps its sums for a run of groups, one a lane, so warps meet only once for the run.
         kept = tl.zeros([SPAN, row.threads], tl.float32)
@@ -332,7 +334,7 @@ def multiply(
             values = gated(gate + bias, up, output.gate)
         else:
             values = totals.reshape(SLOTS * SPAN * WIDTH) + bias
-        store(output, own * 0, columns, inside, values + residual)
+        store(output, outputs * 0, columns, inside, values + residual)
 
 
 @triton.jit

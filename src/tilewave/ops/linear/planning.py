@@ -1,4 +1,4 @@
-"""Puts a product's launches in order, for both kernel back ends: the norm, the product, and `finish` if needed."""
+"""Puts a matmul's launches in order, for both kernel back ends: the norm, the matmul, and `finish` if needed."""
 
 from collections.abc import Callable
 
@@ -8,9 +8,9 @@ import triton.language as tl
 from tilewave.kernels.addressing import rows
 from tilewave.kernels.dequantize import stored
 from tilewave.ops.linear import epilogue
-from tilewave.ops.linear.eager import matrix_product
+from tilewave.ops.linear.eager import matmul
 from tilewave.ops.linear.gemm import Work
-from tilewave.ops.linear.problem import Product
+from tilewave.ops.linear.problem import Matmul
 from tilewave.ops.linear.prologue import rms_norm, unpack
 from tilewave.ops.linear.tiles import MAX_SPLITS, Tile
 from tilewave.runtime.launch import HostCall, Launch, Plan, ceil_div, options, power_of_two
@@ -22,9 +22,9 @@ _UNPACKED_BYTES = 192 * 2**20
 
 
 def fused(
-    problem: Product, target: Target, tile: Tile, launch: Callable[[TensorSpec, Work], Launch], splits: int
+    problem: Matmul, target: Target, tile: Tile, launch: Callable[[TensorSpec, Work], Launch], splits: int
 ) -> Plan:
-    """`launch` makes the product's own from x and the work."""
+    """`launch` makes the matmul's own from x and the work."""
     plan = Plan([])
     x = _normed(problem, target, plan)
     deferred = splits > 1 or (problem.gated and len(problem.weights) > 1)
@@ -38,8 +38,8 @@ def fused(
     return plan
 
 
-def by_vendor(problem: Product, target: Target) -> Plan:
-    """The vendor's product, on plain weights or on a bounded part of the others at a time."""
+def by_vendor(problem: Matmul, target: Target) -> Plan:
+    """The vendor's matmul, on plain weights or on a bounded part of the others at a time."""
     plan = Plan([])
     x = _normed(problem, target, plan)
     finishes = problem.bias or problem.gated or problem.residual
@@ -51,28 +51,24 @@ def by_vendor(problem: Product, target: Target) -> Plan:
         plan.scratch.append(unpacked)
     for weight, column in zip(problem.weights, problem.first_columns, strict=True):
         if not isinstance(weight, QTensorSpec):
-            plan.host_calls.append(
-                HostCall(len(plan.launches), matrix_product, (x, weight, sums, column, weight.shape[0]))
-            )
+            plan.host_calls.append(HostCall(len(plan.launches), matmul, (x, weight, sums, column, weight.shape[0])))
             continue
         for first in range(0, weight.shape[0], step):
             count = min(step, weight.shape[0] - first)
             plan.launches.append(_unpack(weight, first, count, unpacked, target))
-            plan.host_calls.append(
-                HostCall(len(plan.launches), matrix_product, (x, unpacked, sums, column + first, count))
-            )
+            plan.host_calls.append(HostCall(len(plan.launches), matmul, (x, unpacked, sums, column + first, count)))
     if finishes:
         plan.scratch.append(sums)
         plan.launches.append(_finish(problem, target, sums.unsqueeze(0)))
     return plan
 
 
-def normed_x(problem: Product) -> TensorSpec:
-    """What the product itself reads."""
+def normed_x(problem: Matmul) -> TensorSpec:
+    """What the matmul itself reads."""
     return TensorSpec.new("normed", problem.x.shape, problem.x.dtype) if problem.norm else problem.x
 
 
-def _normed(problem: Product, target: Target, plan: Plan) -> TensorSpec:
+def _normed(problem: Matmul, target: Target, plan: Plan) -> TensorSpec:
     x = normed_x(problem)
     if problem.norm:
         block = power_of_two(problem.inputs)
@@ -88,10 +84,10 @@ def _unpack(weight: TensorSpec, first: int, count: int, unpacked: TensorSpec, ta
     (height, width), inputs = _UNPACKED_TILE, weight.shape[1]
     grid = (ceil_div(count, height) * ceil_div(inputs, width),)
     arguments = (stored(weight), rows(unpacked), first, count, inputs // 32, height, width, target.has_pdl)
-    return Launch("unpack", unpack, grid, arguments, options(target, 4, resident=4), "before PyTorch's matrix product")
+    return Launch("unpack", unpack, grid, arguments, options(target, 4, resident=4), "before PyTorch's matmul")
 
 
-def _finish(problem: Product, target: Target, parts: TensorSpec) -> Launch:
+def _finish(problem: Matmul, target: Target, parts: TensorSpec) -> Launch:
     splits, summed = parts.shape[0], parts.dtype == torch.float32
     block = 512 if summed else 2048
     grid = (problem.rows * ceil_div(problem.out.shape[1], block),)

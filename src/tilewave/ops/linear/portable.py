@@ -7,13 +7,13 @@ from tilewave.kernels.numbers import INTERPRETED
 from tilewave.ops.linear import epilogue, planning, tiles
 from tilewave.ops.linear.gemm import Work, gemm
 from tilewave.ops.linear.gemv import GROUP, Row, gemv
-from tilewave.ops.linear.problem import Product
+from tilewave.ops.linear.problem import Matmul
 from tilewave.runtime.launch import Launch, Plan, options
 from tilewave.runtime.tensor_spec import FP8, QTensorSpec, TensorSpec
 from tilewave.target import Target
 
 
-def declines(problem: Product, target: Target) -> str:
+def declines(problem: Matmul, target: Target) -> str:
     if problem.inputs % 32 and any(weight.dtype == FP8 for weight in problem.weights):
         return "FP8 weights have a fused kernel only for a multiple of 32 inputs"
     if any(isinstance(weight, QTensorSpec) and not weight.format.fused for weight in problem.weights):
@@ -21,7 +21,7 @@ def declines(problem: Product, target: Target) -> str:
     return "" if problem.inputs else "the weights have no inputs"
 
 
-def plan(problem: Product, target: Target) -> Plan:
+def plan(problem: Matmul, target: Target) -> Plan:
     is_half = problem.x.dtype.itemsize == 2
     if _vendor_is_faster(problem, target):
         return planning.by_vendor(problem, target)
@@ -38,14 +38,14 @@ def plan(problem: Product, target: Target) -> Plan:
     return planning.fused(problem, target, tile, launch, splits)
 
 
-def _vendor_is_faster(problem: Product, target: Target) -> bool:
+def _vendor_is_faster(problem: Matmul, target: Target) -> bool:
     if all(weight.dtype == problem.x.dtype for weight in problem.weights):
         return problem.rows > tiles.PLAIN_ROWS or problem.inputs % 32 > 0 or problem.x.dtype.itemsize == 4
     unpacks = problem.x.dtype.itemsize == 2 and all(weight.dtype != FP8 for weight in problem.weights)
     return unpacks and problem.rows >= tiles.UNPACK_ROWS.get(target.family, 2**31)
 
 
-def one_row_strip(problem: Product, target: Target) -> tiles.Strip | None:
+def one_row_strip(problem: Matmul, target: Target) -> tiles.Strip | None:
     """None unless the one-row kernel serves."""
     vectors = (problem.x, problem.norm) if problem.norm else (problem.x,)
     in_words = all(vector.aligned and vector.strides[-1] == 1 and vector.dtype.itemsize == 2 for vector in vectors)
@@ -59,7 +59,7 @@ def one_row_strip(problem: Product, target: Target) -> tiles.Strip | None:
     return tiles.strip(problem, target)
 
 
-def one_row(problem: Product, target: Target, strip: tiles.Strip) -> Row:
+def one_row(problem: Matmul, target: Target, strip: tiles.Strip) -> Row:
     return Row(
         x=problem.x,
         norm=problem.norm or problem.x,
@@ -75,7 +75,7 @@ def one_row(problem: Product, target: Target, strip: tiles.Strip) -> Row:
     )
 
 
-def _gemv(problem: Product, target: Target, strip: tiles.Strip) -> Launch:
+def _gemv(problem: Matmul, target: Target, strip: tiles.Strip) -> Launch:
     most = 2 if INTERPRETED else target.processors * strip.resident  # the interpreter runs one after another
     sizes = [sum(plane.ptr_range() for plane in weight.planes.values()) for weight in problem.weights]  # type: ignore[attr-defined]
     shares = (max(most * size // max(sum(sizes), 1), 1) for size in sizes)

@@ -1,4 +1,4 @@
-"""A product of activations with weights, checked."""
+"""A matmul of activations with weights, checked."""
 
 from dataclasses import dataclass
 from itertools import accumulate
@@ -22,7 +22,7 @@ class Settings(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Product:
+class Matmul:
     """sums = x @ weights.T + bias, where the weights' rows follow one another, and x may get an RMS norm first.
 
     out is the sums, or with a `gate` their first half's activation times their second half; plus the residual.
@@ -73,7 +73,7 @@ def weight_name(index: int) -> str:
     return f"weight{index or ''}"
 
 
-def check(buffers: TensorSpecs, settings: Settings) -> Product:
+def check(buffers: TensorSpecs, settings: Settings) -> Matmul:
     x = buffers["x"].expect(FLOATS)
     rows, inputs = x.shape
     weights = [buffers[weight_name(index)] for index in range(settings.weights)]
@@ -89,7 +89,7 @@ def check(buffers: TensorSpecs, settings: Settings) -> Product:
         raise InvalidValueError(f"x has {rows} rows and weight is [{columns}, {inputs}]; each may be {MAX_SIZE}")
     out = TensorSpec.new("out", (rows, columns // 2 if settings.gate else columns), x.dtype)
     bias, norm, residual = buffers.get("bias"), buffers.get("norm"), buffers.get("residual")
-    return Product(
+    return Matmul(
         x=x,
         weights=weights,
         bias=bias and bias.expect(FLOATS, columns),

@@ -1,4 +1,4 @@
-"""The kernels that go before a product of several rows: the norm, and unpacking for the vendor's own product."""
+"""The kernels that go before a matmul of several rows: the norm, and unpacking for the vendor's own matmul."""
 
 import triton
 import triton.language as tl

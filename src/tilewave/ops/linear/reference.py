@@ -1,4 +1,4 @@
-"""`problem.Product` in float64, with the weights as PyTorch decodes them."""
+"""`problem.Matmul` in float64, with the weights as PyTorch decodes them."""
 
 from collections.abc import Sequence
 

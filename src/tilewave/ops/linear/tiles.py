@@ -1,4 +1,4 @@
-"""Tile sizes of the products, for each family of chips.
+"""Tile sizes of the matmuls, for each family of chips.
 
 Hopper's were timed on an H100. The others fit in shared memory with no spills, by `tilewave audit`; nothing timed them.
 """
@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from tilewave.ops.linear.problem import Product
-from tilewave.runtime.launch import Step, ceil_div, power_of_two
+from tilewave.ops.linear.problem import Matmul
+from tilewave.runtime.launch import LoopWork, ceil_div, power_of_two
 from tilewave.runtime.tensor_spec import FP8, QTensorSpec, TensorSpec, format_name, type_name
 from tilewave.runtime.tuning import tuned
 from tilewave.target import Family, Target
@@ -30,17 +30,17 @@ class Tile:
     def __str__(self) -> str:
         return f"{self.columns} columns x {self.rows} rows x {self.step}, {self.warps} warps, {self.stages} stages"
 
-    def work(self, weights: list[TensorSpec], target: Target) -> Step:
+    def work(self, weights: list[TensorSpec], target: Target) -> LoopWork:
         """With few rows, reading the weights takes longer than multiplying them."""
         operations = 2 * self.columns * self.rows * self.step
         size = self.columns * self.step * min(weight.value_bytes for weight in weights)
-        return Step(operations, size if size / target.rates.bytes > 2 * operations / target.rates.matrix else 0)
+        return LoopWork(operations, size if size / target.rates.bytes > 2 * operations / target.rates.matrix else 0)
 
-    def count(self, problem: Product) -> int:
+    def count(self, problem: Matmul) -> int:
         columns = sum(ceil_div(weight.shape[0], self.columns) for weight in problem.weights)
         return columns * ceil_div(problem.rows, self.rows)
 
-    def steps(self, problem: Product) -> int:
+    def steps(self, problem: Matmul) -> int:
         return ceil_div(problem.inputs, self.step)
 
 
@@ -57,14 +57,14 @@ class Strip:
     chunks: int
     resident: int
 
-    def work(self, problem: Product, lines: int) -> Step:
-        return Step(bytes=lines * problem.inputs * min(weight.value_bytes for weight in problem.weights))
+    def work(self, problem: Matmul, lines: int) -> LoopWork:
+        return LoopWork(bytes=lines * problem.inputs * min(weight.value_bytes for weight in problem.weights))
 
 
-# Each table lists its tiles by their rows. A product takes the first that has enough, or else the last.
+# Each table lists its tiles by their rows. A matmul takes the first that has enough, or else the last.
 _WGMMA = (Tile(64, 16, 256, 4, 4, resident=3), Tile(64, 32, 256, 4, 4, resident=2), Tile(64, 64, 256, 4, 2, resident=2))
 _WGMMA_CROWDED = Tile(64, 16, 256, 4, 3, resident=4)  # where a fourth program spares a second wave
-# Past those, the arithmetic bounds a product. These have the microseconds of a step.
+# Past those, the arithmetic bounds a matmul. These have the microseconds of a step.
 _WGMMA_LARGE = {Tile(128, 128, 128, 8, 5): 0.8, Tile(128, 256, 128, 8, 3): 1.4}
 _GROUPED_WGMMA = (*_WGMMA, Tile(128, 128, 128, 8, 5))
 _NVIDIA = (Tile(64, 16, 128, 4, 3, resident=2), Tile(64, 64, 128, 4, 2, resident=2), Tile(128, 128, 64, 8, 3))
@@ -86,13 +86,13 @@ _PORTABLE: dict[Family, tuple[Tile, ...]] = {
 }
 _FLOAT32 = Tile(32, 32, 32, 4, resident=2)
 
-# From this many rows, the portable back end unpacks the weights for the vendor's product. That moves about eight times
+# From this many rows, the portable back end unpacks the weights for the vendor's matmul. That moves about eight times
 # their bytes, which chips with little bandwidth cannot afford.
 UNPACK_ROWS = dict.fromkeys(["hopper", "blackwell", "ampere", "cdna1", "cdna", "cdna4"], 129)
-PLAIN_ROWS = 16  # past these, weights that are all plain go to the vendor's product
+PLAIN_ROWS = 16  # past these, weights that are all plain go to the vendor's matmul
 
 
-def portable(problem: Product, target: Target) -> Choice:
+def portable(problem: Matmul, target: Target) -> Choice:
     tile = _FLOAT32 if problem.x.dtype.itemsize == 4 else _by_rows(_PORTABLE[target.family], problem.rows)
     tile = _for_weights("linear", tile, problem.weights, problem.x.dtype, target)
     return _filling(problem, tile, target.processors * tile.resident)
@@ -125,7 +125,7 @@ def _for_weights(op: str, tile: Tile, weights: list[TensorSpec], dtype: torch.dt
     return replace(tuned(target, f"{op} {formats} {type_name(dtype)} {tile.rows} rows", tile), rows=tile.rows)
 
 
-def wgmma(problem: Product, target: Target) -> Choice:
+def wgmma(problem: Matmul, target: Target) -> Choice:
     if problem.rows <= _WGMMA[-1].rows:
         tile = _by_rows(_WGMMA, problem.rows)
         if tile is _WGMMA[0] and len(problem.weights) == 1 and 3 < tile.count(problem) / target.processors <= 4:
@@ -143,7 +143,7 @@ def wgmma(problem: Product, target: Target) -> Choice:
     )
 
 
-def skinny(problem: Product, target: Target) -> Tile | None:
+def skinny(problem: Matmul, target: Target) -> Tile | None:
     """None past eight rows. The fewer the tiles, the more warps share each one, so that a processor has 16."""
     if problem.rows > 8:
         return None
@@ -158,7 +158,7 @@ def skinny(problem: Product, target: Target) -> Tile | None:
     )
 
 
-def strip(problem: Product, target: Target) -> Strip | None:
+def strip(problem: Matmul, target: Target) -> Strip | None:
     """None if the inputs are too many to stay in registers."""
     units = problem.inputs // 32
     threads = min(max(power_of_two(units), target.wave_size), 512)
@@ -170,12 +170,12 @@ def _by_rows(table: tuple[Tile, ...], rows: int) -> Tile:
     return next((tile for tile in table if tile.rows >= rows), table[-1])
 
 
-def _filling(problem: Product, tile: Tile, programs: int) -> Choice:
+def _filling(problem: Matmul, tile: Tile, programs: int) -> Choice:
     """Where outputs are few, the inputs are split until there are about that many programs."""
     return _split(problem, tile, min(programs // max(tile.count(problem), 1), MAX_SPLITS))
 
 
-def _split(problem: Product, tile: Tile, most: int) -> Choice:
+def _split(problem: Matmul, tile: Tile, most: int) -> Choice:
     """No split is left without a step."""
     steps = tile.steps(problem)
     return Choice(tile, ceil_div(steps, ceil_div(steps, max(most, 1))))

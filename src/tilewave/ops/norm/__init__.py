@@ -1,4 +1,4 @@
-"""`rms_norm`: for the norms of a model that no product or cache write takes in."""
+"""`rms_norm`: for the norms of a model that no matmul or cache write takes in."""
 
 from types import ModuleType
 

@@ -1,4 +1,4 @@
-"""The `torch` back end of the recurrences. It has no matrix product, which a setting could turn into TF32."""
+"""The `torch` back end of the recurrences. It has no matmul, which a setting could turn into TF32."""
 
 import torch
 from torch import Tensor

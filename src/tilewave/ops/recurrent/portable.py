@@ -43,7 +43,7 @@ def plan(problem: Recurrence, target: Target) -> Plan:
 @triton.jit
 def _step(given: Operands, state: tl.tensor, stored: tl.tuple, head: tl.tensor, u: tl.tensor) -> tl.tuple:
     """The state [key, value] after a token, and the token's output."""
-    token = [decode(own, tl.float32) for own in stored]
+    token = [decode(operand, tl.float32) for operand in stored]
     q, k, v = token[0][:, None], token[1][:, None], token[2][None, :]
     if given.rule == "gated_delta_rule":
         log_decay, beta = decode_gates(given, (token[3], token[4]), head)

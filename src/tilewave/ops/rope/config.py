@@ -92,7 +92,7 @@ def _own_head_size(config: Fields, layer_type: str | None) -> int | None:
     """That of one type of layer, where it is not the model's."""
     if "per_layer_config" not in config:
         return config.get("global_head_dim") if layer_type == "full_attention" else None
-    layers = {int(index): own for index, own in config["per_layer_config"].items()}
+    layers = {int(index): overrides for index, overrides in config["per_layer_config"].items()}
     kinds = config.get("layer_types", ())
     return layers.get(kinds.index(layer_type), {}).get("head_dim") if layer_type in kinds else None
 

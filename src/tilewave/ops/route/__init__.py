@@ -30,8 +30,8 @@ def route(
     gains: Tensor | None = None,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """x [T, K] -> the experts, int32 [T, A], and their shares, float32 [T, A]. `problem.Route` has the formula."""
+    """x [T, K] -> the experts, int32 [T, A], and their weights, float32 [T, A]. `problem.Route` has the formula."""
     optional = {"bias": bias, "preference": preference, "gains": gains}
     tensors = {"x": x, "weight": weight} | {name: tensor for name, tensor in optional.items() if tensor is not None}
     results = _ROUTE(tensors, routing, backend)
-    return results["experts"], results["shares"]
+    return results["experts"], results["routing_weights"]

@@ -40,23 +40,23 @@ class RouteCase:
             rows = [_route_one(logits, rules, given) for logits in x.cpu().double() @ weight.cpu().double().T]
             if result[0].tolist() != [experts for experts, _ in rows]:
                 return torch.inf
-            return nmse(result[1], torch.stack([shares for _, shares in rows]))
+            return nmse(result[1], torch.stack([routing_weights for _, routing_weights in rows]))
 
         return Trial(route, (x, weight, rules), vectors, error, 1e-10)
 
 
 def _route_one(logits: Tensor, rules: Routing, vectors: dict[str, Tensor]) -> tuple[list[int], Tensor]:
-    own = logits[: rules.experts] + vectors.get("bias", 0)
-    scores = 1 / (1 + (-own).exp()) if rules.sigmoid else own.exp() / own.exp().sum()
+    biased = logits[: rules.experts] + vectors.get("bias", 0)
+    scores = 1 / (1 + (-biased).exp()) if rules.sigmoid else biased.exp() / biased.exp().sum()
     ranks = (scores + vectors.get("preference", 0)).tolist()
     size = rules.experts // rules.groups
     groups = [range(first, first + size) for first in range(0, rules.experts, size)]
     groups.sort(key=lambda group: -sum(sorted(ranks[expert] for expert in group)[-rules.group_top :]))
     candidates = [expert for group in groups[: rules.chosen_groups] for expert in group]
     experts = sorted(candidates, key=lambda expert: -ranks[expert])[: rules.chosen]
-    shares = scores[experts] / (scores[experts].sum() if rules.renormalise else 1) * rules.scale
-    shares *= vectors["gains"][experts] if "gains" in vectors else 1
-    return experts, torch.cat([shares, logits[rules.experts :].sigmoid()])
+    routing_weights = scores[experts] / (scores[experts].sum() if rules.renormalise else 1) * rules.scale
+    routing_weights *= vectors["gains"][experts] if "gains" in vectors else 1
+    return experts, torch.cat([routing_weights, logits[rules.experts :].sigmoid()])
 
 
 def conformance() -> Iterator[RouteCase]:

@@ -18,10 +18,10 @@ def run(problem: Route, tensors: Tensors) -> None:
         losers = worth.topk(routing.groups - routing.chosen_groups, largest=False).indices
         grouped.scatter_(1, losers[:, :, None].expand(-1, -1, grouped.shape[2]), -torch.inf)
     experts = ranks.topk(routing.chosen).indices
-    shares = scores.gather(1, experts)
+    routing_weights = scores.gather(1, experts)
     if routing.renormalise:
-        shares /= shares.sum(1, keepdim=True) + 1e-20
+        routing_weights /= routing_weights.sum(1, keepdim=True) + 1e-20
     if problem.gains:
-        shares *= tensors["gains"][experts]
+        routing_weights *= tensors["gains"][experts]
     tensors["experts"].copy_(experts)
-    torch.cat([shares * routing.scale, shared.sigmoid()], 1, out=tensors["shares"])
+    torch.cat([routing_weights * routing.scale, shared.sigmoid()], 1, out=tensors["routing_weights"])

@@ -154,19 +154,21 @@ def choose(
         ranks = _in_best_groups(ranks, expert, rules)
 
     chosen = tl.zeros([TOKENS, rules.chosen_block], tl.int32)
-    shares = tl.zeros([TOKENS, rules.chosen_block], tl.float32)
+    routing_weights = tl.zeros([TOKENS, rules.chosen_block], tl.float32)
     for index in range(rules.chosen):
         first = _best(ranks, expert, rules)[1]
         chosen = tl.where(place == index, first, chosen)
-        shares = tl.where(place == index, tl.sum(tl.where(expert == first, scores, 0.0), 1, keep_dims=True), shares)
+        routing_weights = tl.where(
+            place == index, tl.sum(tl.where(expert == first, scores, 0.0), 1, keep_dims=True), routing_weights
+        )
         ranks = tl.where(expert == first, NEG_INF, ranks)
     if rules.renormalise:
-        shares /= tl.sum(shares, 1, keep_dims=True) + 1e-20
+        routing_weights /= tl.sum(routing_weights, 1, keep_dims=True) + 1e-20
     if gains is not None:
-        shares *= _of_experts(gains, chosen, rules)
+        routing_weights *= _of_experts(gains, chosen, rules)
     inside = (token < tokens) & (place < rules.chosen)
     tl.store(row_start(experts_out, (token, place)), chosen, inside)
-    tl.store(row_start(shares_out, (token, place)), shares * rules.scale, inside)
+    tl.store(row_start(shares_out, (token, place)), routing_weights * rules.scale, inside)
     if rules.has_shared:
         logit = _logits(parts, token, token * 0 + rules.experts, token < tokens)
         tl.store(row_start(shares_out, (token, token * 0 + rules.chosen)), 1 / (1 + tl.exp(-logit)), token < tokens)

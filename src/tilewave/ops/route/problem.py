@@ -31,7 +31,7 @@ class Routing:
         group, rest = divmod(self.experts, self.groups)
         too_small = self.groups > 1 and group < self.group_top
         if rest or too_small or self.chosen_groups > self.groups or self.chosen > group * self.chosen_groups:
-            grouped = f", in {self.chosen_groups} of {self.groups} groups," * (self.groups > 1)
+            grouped = f", in {self.chosen_groups} of {self.groups} groups," if self.groups > 1 else ""
             raise InvalidValueError(f"{self.chosen} of {self.experts} experts{grouped} cannot be chosen")
 
 
@@ -39,8 +39,8 @@ class Routing:
 class Route:
     """The logits are x @ weight.T + bias, in float32. The experts with the highest score + preference are chosen.
 
-    Their shares are their scores times their gains. If `weight` has one row more than there are experts, the sigmoid
-    of that logit follows the shares, for a shared expert.
+    Their weights are their scores times their gains. If `weight` has one row more than there are experts, the sigmoid
+    of that logit follows the routing_weights, for a shared expert.
     """
 
     x: TensorSpec
@@ -49,7 +49,7 @@ class Route:
     preference: TensorSpec | None
     gains: TensorSpec | None
     routing: Routing
-    results: tuple[TensorSpec, TensorSpec]  # experts and shares
+    results: tuple[TensorSpec, TensorSpec]  # experts and routing weights
 
     @property
     def has_shared(self) -> bool:
@@ -63,5 +63,7 @@ def check(buffers: TensorSpecs, routing: Routing) -> Route:
     vectors = map(buffers.get, ("bias", "preference", "gains"))
     bias, preference, gains = (vector and vector.expect(FLOATS, routing.experts) for vector in vectors)
     experts = TensorSpec.new("experts", (tokens, routing.chosen), torch.int32)
-    shares = TensorSpec.new("shares", (tokens, routing.chosen + weight.shape[0] - routing.experts), torch.float32)
-    return Route(x, weight, bias, preference, gains, routing, (experts, shares))
+    routing_weights = TensorSpec.new(
+        "routing_weights", (tokens, routing.chosen + weight.shape[0] - routing.experts), torch.float32
+    )
+    return Route(x, weight, bias, preference, gains, routing, (experts, routing_weights))

@@ -117,7 +117,7 @@ def _kth_largest(logits: Logits, peaks: tl.tensor, k: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _weigh(x: tl.tensor, peak: tl.tensor, sharpness: tl.tensor) -> tl.tensor:
+def _weights_of(x: tl.tensor, peak: tl.tensor, sharpness: tl.tensor) -> tl.tensor:
     return tl.exp2((x - peak) * sharpness)
 
 
@@ -139,7 +139,7 @@ def _draw(logits: Logits, peak: tl.tensor, least: tl.tensor, rule: tl.tuple) -> 
     sums, everything = tl.zeros([LANES], tl.float32), tl.zeros([LANES], tl.float32)
     for first in tl.range(0, logits.count, LANES, loop_unroll_factor=2):
         x = _load(logits, first + tl.arange(0, LANES))
-        weights = tl.where(x >= least, _weigh(x, peak, sharpness), 0.0)
+        weights = tl.where(x >= least, _weights_of(x, peak, sharpness), 0.0)
         everything += weights
         sums += tl.where(weights >= min_p, weights, 0.0)
     allowed = top_p * tl.sum(everything)
@@ -148,10 +148,10 @@ def _draw(logits: Logits, peak: tl.tensor, least: tl.tensor, rule: tl.tuple) -> 
     rejected, stands = NEG_INF, False
     while not stands:
         lane = _pick(sums, key, number)
-        own = _load(logits, lane + tl.arange(0, DEPTH) * LANES)
-        own_weights = _weigh(own, peak, sharpness)
-        kept = (own >= least) & (own > rejected) & (own_weights >= min_p)
-        token = lane + _pick(tl.where(kept, own_weights, 0.0), key, number + 1) * LANES
+        in_lane = _load(logits, lane + tl.arange(0, DEPTH) * LANES)
+        lane_weights = _weights_of(in_lane, peak, sharpness)
+        kept = (in_lane >= least) & (in_lane > rejected) & (lane_weights >= min_p)
+        token = lane + _pick(tl.where(kept, lane_weights, 0.0), key, number + 1) * LANES
         number += 2
         rejected = _load(logits, token)
         stands = (top_p >= 1) | (rejected == peak)
@@ -159,7 +159,7 @@ def _draw(logits: Logits, peak: tl.tensor, least: tl.tensor, rule: tl.tuple) -> 
             sums = tl.zeros([LANES], tl.float32)
             for first in tl.range(0, logits.count, LANES, loop_unroll_factor=2):
                 x = _load(logits, first + tl.arange(0, LANES))
-                sums += tl.where(x > rejected, _weigh(x, peak, sharpness), 0.0)
+                sums += tl.where(x > rejected, _weights_of(x, peak, sharpness), 0.0)
             stands = tl.sum(sums) < allowed
     return token
 

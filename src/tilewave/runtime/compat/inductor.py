@@ -53,8 +53,8 @@ def _count_an_inputs_offset_once() -> None:
         node: Any = V.graph.current_node
         ours = any(map(_is_ours, node.users))
         if ours and storage_offset is not None and node.args[0].op == "placeholder":
-            own = node.args[0].meta["val"].storage_offset()
-            storage_offset -= own.node.expr if isinstance(own, torch.SymInt) else own
+            base_offset = node.args[0].meta["val"].storage_offset()
+            storage_offset -= base_offset.node.expr if isinstance(base_offset, torch.SymInt) else base_offset
         return original(x, size, stride, storage_offset)
 
     lowering.lowerings[as_strided] = mended

@@ -14,7 +14,7 @@ from typing import Any
 
 import triton
 
-from tilewave.runtime.launch import Step
+from tilewave.runtime.launch import LoopWork
 from tilewave.target import Target
 from tilewave.tools.audit import listing
 from tilewave.tools.audit.record import Loop
@@ -34,7 +34,7 @@ _SHARED_BYTES = 128  # that a processor moves in a clock
 Body = list[tuple[str, int]]  # each instruction, with its depth within the loop
 
 
-def hot_loops(binary: Any, target: Target, step: Step) -> list[Loop]:
+def hot_loops(binary: Any, target: Target, step: LoopWork) -> list[Loop]:
     bodies = _amd_loops(binary.asm["amdgcn"]) if target.is_amd else _nvidia_loops(binary.asm["cubin"])
     return [
         _estimate(body, binary.metadata.num_warps, target, step)
@@ -69,10 +69,10 @@ def _nvidia_loops(cubin: bytes) -> Iterator[Body]:
     spans = [range(*span) for span in sorted(ends.items())]
     for span in spans:
         if not any(span.start in outer for outer in spans if outer != span):
-            yield [(code[index], sum(index in own for own in spans) - 1) for index in span]
+            yield [(code[index], sum(index in loop_span for loop_span in spans) - 1) for index in span]
 
 
-def _estimate(body: Body, waves: int, target: Target, step: Step) -> Loop:
+def _estimate(body: Body, waves: int, target: Target, step: LoopWork) -> Loop:
     counts, operations, issues, moved = Counter[str](), 0, 0, 0
     for text, depth in body:
         times = step.inner_trips if depth else 1

@@ -72,7 +72,7 @@ def _add_older_advice(
 ) -> None:
     """For a checkout that has rocWMMA's option. These flags would break the build of a newer one."""
     if chips and not any(map(targets.lookup, chips)):
-        notes.append(f"{', '.join(chips)} has no matrix unit, so rocWMMA stays off.")
+        notes.append(f"{', '.join(chips)} has no tensor cores, so rocWMMA stays off.")
     elif not header:
         notes.append(
             f"{home}/{_HEADER} is missing. For fast attention, install rocWMMA (the package rocwmma-dev or "

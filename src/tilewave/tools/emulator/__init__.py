@@ -41,7 +41,11 @@ def emulating(target: Target) -> AbstractContextManager[object]:
 def _start(target: Target, launch: Launch, arguments: tuple[Any, ...]) -> None:
     binary = compiler.build(launch, target)
     kernel = _kernel(binary.asm["amdgcn"], target, binary.metadata.num_warps, binary.metadata.shared)
-    given = (own for own, parameter in zip(arguments, launch.kernel.params, strict=True) if not parameter.is_constexpr)
+    given = (
+        argument
+        for argument, parameter in zip(arguments, launch.kernel.params, strict=True)
+        if not parameter.is_constexpr
+    )
     kernel.launch(launch.grid, list(_flatten(tuple(given))))
 
 

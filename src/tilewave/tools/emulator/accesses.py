@@ -63,7 +63,7 @@ def _value(waves: Waves, operand: Operand) -> ndarray:
 
 
 def _sum(access: Access, waves: Waves) -> ndarray:
-    return sum((_value(waves, own) for own in access.address), np.full((1, 1), access.offsets[0] % 2**64, uint64))
+    return sum((_value(waves, term) for term in access.address), np.full((1, 1), access.offsets[0] % 2**64, uint64))
 
 
 def _bytes_of(waves: Waves, source: Operand, size: int, lanes: ndarray) -> ndarray:
@@ -131,10 +131,10 @@ def _count(access: Access, waves: Waves) -> None:
 
 def _access_lds(access: Access, waves: Waves) -> None:
     lanes, lds = waves.active, waves.state.lds
-    groups, own = np.divmod(np.broadcast_to(waves.numbers[:, None], waves.shape)[lanes], waves.state.group_waves)
+    groups, in_group = np.divmod(np.broadcast_to(waves.numbers[:, None], waves.shape)[lanes], waves.state.group_waves)
     starts = waves.read(access.address[0])[lanes]
     for data, offset in zip(access.data, access.offsets, strict=True):
-        place = starts + offset, groups, own.astype(uint8)
+        place = starts + offset, groups, in_group.astype(uint8)
         if access.loads:
             _deliver(waves, access, data, lanes, lds.load(*place, access.size))
         else:

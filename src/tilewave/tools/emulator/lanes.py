@@ -15,8 +15,8 @@ from tilewave.tools.emulator.waves import Action, Waves, action
 
 def _in_row(place: Callable[[ndarray, Any], ndarray]) -> Callable[[ndarray, Any], ndarray]:
     def source(lane: ndarray, setting: Any) -> ndarray:
-        own = place(lane % 16, setting)
-        return np.where((own >= 0) & (own < 16), lane // 16 * 16 + own, -1)
+        in_row = place(lane % 16, setting)
+        return np.where((in_row >= 0) & (in_row < 16), lane // 16 * 16 + in_row, -1)
 
     return source
 

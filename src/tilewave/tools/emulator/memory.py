@@ -69,22 +69,22 @@ class Lds:
         self._readers.fill(_NOBODY)
 
     def load(self, offsets: ndarray, groups: ndarray, waves: ndarray, size: int) -> ndarray:
-        places, own = self._places(offsets, groups, size), waves[:, None]
-        if _by_another(runs(self._writers, size)[places], own).any():
+        places, accessor = self._places(offsets, groups, size), waves[:, None]
+        if _by_another(runs(self._writers, size)[places], accessor).any():
             raise KernelFault("a race in LDS: a wave reads what another wrote, with no barrier between")
-        _mark(runs(self._readers, size), places, own)
+        _mark(runs(self._readers, size), places, accessor)
         return runs(self._bytes, size)[places]
 
     def store(self, offsets: ndarray, groups: ndarray, waves: ndarray, data: ndarray) -> None:
         """Waves that hold copies of a value may all write it. Within a wave, the last lane wins."""
         size = data.shape[1]
-        places, own = self._places(offsets, groups, size), waves[:, None]
+        places, accessor = self._places(offsets, groups, size), waves[:, None]
         contents, writers, readers = (runs(array, size) for array in (self._bytes, self._writers, self._readers))
-        taken = _by_another(writers[places], own) | _by_another(readers[places], own)
+        taken = _by_another(writers[places], accessor) | _by_another(readers[places], accessor)
         if (taken & (contents[places] != data)).any():
             raise KernelFault("a race in LDS: a wave changes what another wrote or read, with no barrier between")
-        contents[places], writers[places] = data, own
-        if ((contents[places] != data) & (writers[places] != own)).any():
+        contents[places], writers[places] = data, accessor
+        if ((contents[places] != data) & (writers[places] != accessor)).any():
             raise KernelFault("a race in LDS: two waves write different values to one place")
 
     def _places(self, offsets: ndarray, groups: ndarray, size: int) -> ndarray:
@@ -95,12 +95,12 @@ class Lds:
         return groups * self._size + offsets
 
 
-def _by_another(marks: ndarray, own: ndarray) -> ndarray:
-    return (marks != own) & (marks != _NOBODY)
+def _by_another(marks: ndarray, accessor: ndarray) -> ndarray:
+    return (marks != accessor) & (marks != _NOBODY)
 
 
-def _mark(marks: ndarray, places: ndarray, own: ndarray) -> None:
-    marks[places] = np.where(_by_another(marks[places], own), _SEVERAL, own)
-    if (lost := marks[places] != own).any():  # to another wave in the same instruction
+def _mark(marks: ndarray, places: ndarray, accessor: ndarray) -> None:
+    marks[places] = np.where(_by_another(marks[places], accessor), _SEVERAL, accessor)
+    if (lost := marks[places] != accessor).any():  # to another wave in the same instruction
         again = lost.any(1)
-        marks[places[again]] = np.where(lost[again], _SEVERAL, own[again])
+        marks[places[again]] = np.where(lost[again], _SEVERAL, accessor[again])

@@ -53,8 +53,10 @@ def _compute_pair(operation: Operation, instruction: Instruction, waves: Waves) 
         (modifiers.get("op_sel", _NONE), modifiers.get("neg_lo", _NONE)),
         (modifiers.get("op_sel_hi", _ALL), modifiers.get("neg_hi", _NONE)),
     ):
-        values = [_half(waves, *own) for own in zip(sources, picks, operation.sources, strict=False)]
-        results.append(operation.function(*(-own if sign else own for own, sign in zip(values, signs, strict=False))))
+        values = [_half(waves, *term) for term in zip(sources, picks, operation.sources, strict=False)]
+        results.append(
+            operation.function(*(-term if sign else term for term, sign in zip(values, signs, strict=False)))
+        )
     for index, result in enumerate(results):
         waves.write(out.word(index) if result.itemsize == 4 else replace(out, half=index), result)
 
@@ -69,8 +71,10 @@ def _mix(instruction: Instruction, waves: Waves) -> None:
     """Here `op_sel_hi` says which sources are float16."""
     (out, *sources), modifiers = instruction.operands, instruction.modifiers
     forms = zip(sources, modifiers.get("op_sel", _NONE), modifiers.get("op_sel_hi", _NONE), strict=True)
-    values = [_half(waves, own, high, float16) if narrow else waves.read(own, float32) for own, high, narrow in forms]
-    result = arithmetic.fused(*(own.astype(float32) for own in values))
+    values = [
+        _half(waves, term, high, float16) if narrow else waves.read(term, float32) for term, high, narrow in forms
+    ]
+    result = arithmetic.fused(*(term.astype(float32) for term in values))
     if instruction.name.endswith("f32"):
         waves.write(out, result)
     else:

@@ -24,7 +24,7 @@ _COUNTERS |= {"loadcnt": ("memory",), "dscnt": ("lds",), "kmcnt": ("scalar",), "
 _SPARE = Operand("v", 512)  # a register that no chip has
 
 
-class Step(NamedTuple):
+class Decoded(NamedTuple):
     text: str
     run: Action
     uses: int = 0  # the `Operand.bits` that no load may still be writing
@@ -34,7 +34,7 @@ class Step(NamedTuple):
 
 @dataclass
 class Run:
-    steps: list[Step] = field(default_factory=list)
+    steps: list[Decoded] = field(default_factory=list)
     ending: str = ""  # such as "branch_scc1" or "barrier"; nothing if the next run follows
     label: str = ""  # that it branches to
 
@@ -61,20 +61,20 @@ def read(assembly: str) -> Program:
 
 
 @lru_cache(maxsize=2**16)
-def _step(text: str) -> Step:
+def _step(text: str) -> Decoded:
     try:
         if text.startswith("s_wait"):
-            return Step(text, action(_wait, _allowances(text)))
-        instructions = [parse(own) for own in text.split(" :: ")]
+            return Decoded(text, action(_wait, _allowances(text)))
+        instructions = [parse(half) for half in text.split(" :: ")]
         if access := accesses.describe(instructions[0]):
             uses, loads = (access.address, access.data) if access.loads else (access.address + access.data, ())
             in_order = None if access.counter == "scalar" else access.counter
-            return Step(text, accesses.decode(access), _bits(uses), _bits(loads), in_order)
+            return Decoded(text, accesses.decode(access), _bits(uses), _bits(loads), in_order)
         run = _decode_dual(*instructions) if len(instructions) == 2 else _decode(instructions[0])
-        operands = tuple(operand for own in instructions for operand in own.operands)
+        operands = tuple(operand for instruction in instructions for operand in instruction.operands)
         if text.startswith("ds_"):
-            return Step(text, run, _bits(operands[1:]), _bits(operands[:1]), "lds")
-        return Step(text, run, _bits(operands))
+            return Decoded(text, run, _bits(operands[1:]), _bits(operands[:1]), "lds")
+        return Decoded(text, run, _bits(operands))
     except NotEmulatedError:
         raise NotEmulatedError(f"the emulator does not know `{text}`") from None
 
@@ -101,8 +101,8 @@ def _decode_dual(first: Instruction, second: Instruction) -> Action:
         runs = [moves[0], _decode(aside), runs[1], moves[1]]
 
     def run(waves: Waves) -> None:
-        for own in runs:
-            own(waves)
+        for part in runs:
+            part(waves)
 
     return run
 

@@ -43,7 +43,7 @@ def decode(instruction: Instruction) -> Action | None:
 
 
 def _compute(name: str, operation: Operation, out: Operand, sources: tuple[Operand, ...], waves: Waves) -> None:
-    values = [waves.read(*own) for own in zip(sources, operation.sources, strict=True)]
+    values = [waves.read(*typed_source) for typed_source in zip(sources, operation.sources, strict=True)]
     result = operation.function(*values)
     if _TESTS_RESULT.fullmatch(name):
         waves.condition = result != 0

@@ -77,7 +77,7 @@ def canonical(mnemonic: str) -> str:
 def parse(text: str) -> Instruction:
     mnemonic, _, rest = text.partition(" ")
     modifiers = {key or flag: _modifier(value) for key, value, flag in _MODIFIER.findall(rest)}
-    operands = tuple(_operand(own.strip()) for own in _MODIFIER.sub("", rest).split(",") if own)
+    operands = tuple(_operand(word.strip()) for word in _MODIFIER.sub("", rest).split(",") if word)
     return Instruction(canonical(mnemonic), operands, {k: v for k, v in modifiers.items() if k not in _CACHE_HINTS})
 
 

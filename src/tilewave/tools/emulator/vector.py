@@ -47,7 +47,9 @@ def _with_halves(instruction: Instruction) -> Instruction:
     if not (picks := instruction.modifiers.get("op_sel")):
         return instruction
     pairs = zip(instruction.operands, (picks[-1], *picks[:-1], 0), strict=False)
-    return replace(instruction, operands=tuple(replace(own, half=1) if high else own for own, high in pairs))
+    return replace(
+        instruction, operands=tuple(replace(operand, half=1) if high else operand for operand, high in pairs)
+    )
 
 
 def _read(

@@ -18,7 +18,7 @@ class Waits(NamedTuple):
 
     def pending(self, but: Counter | None = None) -> int:
         return reduce(
-            or_, (bits for name, own in zip(self._fields, self, strict=True) if name != but for bits in own), 0
+            or_, (bits for name, pending in zip(self._fields, self, strict=True) if name != but for bits in pending), 0
         )
 
     def issued(self, counter: Counter, bits: int) -> "Waits":

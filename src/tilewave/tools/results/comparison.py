@@ -85,7 +85,7 @@ class Comparison:
         """The model, hardware and build, as far as all runs that name them agree."""
         names = ("model", "GPU", "device", "backend", "build")
         values = {name: {run.facts[name] for run in self.runs if name in run.facts} for name in names}
-        return ", ".join(_words(name, *own) for name, own in values.items() if len(own) == 1)
+        return ", ".join(_words(name, *seen) for name, seen in values.items() if len(seen) == 1)
 
     def unmatched(self) -> list[tuple[Row, list[int]]]:
         """Rows that some runs lack, with the numbers of the runs that have them."""
@@ -120,17 +120,21 @@ def compare(runs: Sequence[Run]) -> Comparison:
 
 def _by_machine(runs: Sequence[Run], models: dict[int, str]) -> list[Run]:
     """Where files have models in common, and none has two runs of one model, each file is one run."""
-    files = [list(own) for _, own in groupby(runs, lambda run: run.facts.get("file") or id(run))]
-    names = [[name for run in own for name in {models[id(one)] for one in run.measurements}] for own in files]
-    is_shared = len(set(chain(*names))) < sum(len(set(own)) for own in names)
-    if not is_shared or any(len(set(own)) < len(own) for own in names):
+    files = [list(members) for _, members in groupby(runs, lambda run: run.facts.get("file") or id(run))]
+    names = [[name for run in members for name in {models[id(one)] for one in run.measurements}] for members in files]
+    is_shared = len(set(chain(*names))) < sum(len(set(members)) for members in names)
+    if not is_shared or any(len(set(members)) < len(members) for members in names):
         return list(runs)
     return [
         Run(
-            [one for run in own for one in run.measurements],
-            {name: value for name, value in own[0].facts.items() if all(run.facts.get(name) == value for run in own)},
+            [one for run in members for one in run.measurements],
+            {
+                name: value
+                for name, value in members[0].facts.items()
+                if all(run.facts.get(name) == value for run in members)
+            },
         )
-        for own in files
+        for members in files
     ]
 
 
@@ -176,7 +180,7 @@ def _label(runs: Sequence[Run], swept: list[str], extra: list[dict[str, str]]) -
         for one in run.measurements:
             for name, value in (one.facts | one.settings).items():
                 values.setdefault(name, {})[value] = None
-        joined = {name: "/".join(list(own)[:4]) for name, own in values.items() if name not in swept}
+        joined = {name: "/".join(list(seen)[:4]) for name, seen in values.items() if name not in swept}
         run.facts = {name: value for name, value in (run.facts | more | joined).items() if value or name[0] == "$"}
         if "file" in run.facts:  # a published page need not show where its files lay
             run.facts["file"] = str(PurePath(*PurePath(run.facts["file"]).parts[common:]))

@@ -92,8 +92,12 @@ def _sweep_runs(folder: Path, results: list[dict[str, Any]], notes: list[str]) -
         name = f"{result['variant']} on {result['model']} at depth {result['depth']}"
         if result["status"] != "ok":
             notes.append(f"{name} {result['status']}: {result['reason']}")
-        own = result["command"][: -6 if result["depth"] else -4]
-        facts = {"sweep": folder.resolve().name, "variant": result["variant"], "flags": " ".join(map(str, own))}
+        variant_words = result["command"][: -6 if result["depth"] else -4]
+        facts = {
+            "sweep": folder.resolve().name,
+            "variant": result["variant"],
+            "flags": " ".join(map(str, variant_words)),
+        }
         facts |= {f"${key}": str(value) for key, value in result["environment"].items()}
         tests = variants.setdefault(json.dumps(facts), (facts, {}))[1]
         for one in (one for run in reading.parse(result["output"], name, notes) for one in run.measurements):

@@ -42,8 +42,8 @@ def climb(bench: Bench, table: Fields, start: Fields, fixed: Sequence[str], has_
     while True:
         new = [tile for tile in candidates if tile not in seen]
         seen += new
-        timed = sorted(((bench.microseconds(tile), tile) for tile in bench.usable(new)), key=lambda own: own[0])
-        better = next((own for own in timed if own[0] < 0.99 * least and bench.is_right(own[1])), None)
+        timed = sorted(((bench.microseconds(tile), tile) for tile in bench.usable(new)), key=lambda timing: timing[0])
+        better = next((timing for timing in timed if timing[0] < 0.99 * least and bench.is_right(timing[1])), None)
         if better:
             least, best = better
         if not better or not has_time():

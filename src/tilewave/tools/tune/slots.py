@@ -34,9 +34,9 @@ def slots(target: Target) -> list[Slot]:
         trial = case.build(torch.device("meta"))
         with tuning.watching() as asked:
             explain(trial.function, *trial.args, **trial.kwargs, target=target.name, backend="triton")
-        for name, own in asked.items():
+        for name, choice in asked.items():
             if name.startswith(kind):
-                found.setdefault(name, Slot(name, case, own))
+                found.setdefault(name, Slot(name, case, choice))
     return list(found.values())
 
 

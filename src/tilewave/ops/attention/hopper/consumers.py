@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from tilewave.kernels.addressing import Rows, elements
-from tilewave.ops.attention.hopper import weighing
+from tilewave.ops.attention.hopper import softmax_step
 from tilewave.ops.attention.hopper.pipeline import (
     CONSUMER_ROWS,
     Ring,
@@ -89,7 +89,7 @@ def _start_products(memory: Memory, use: gl.tensor, shape: Shape, INDEX: gl.cons
 def _finish_products(
     products: gl.tensor, memory: Memory, use: gl.tensor, shape: Shape, BEHIND: gl.constexpr
 ) -> gl.tensor:
-    """Wait for Q.K, behind which BEHIND more products are queued."""
+    """Wait for Q.K, behind which BEHIND more matmuls are queued."""
     scores = warpgroup_mma_wait(BEHIND, deps=[products])
     if not shape.v_is_main:
         release(memory.k, use)
@@ -155,8 +155,8 @@ def _store_split(
 ) -> None:
     layout: gl.constexpr = summed.type.layout
     channels = first + gl.arange(0, summed.shape[1], gl.SliceLayout(0, layout))
-    own = (summed, _per_row(state[0], summed), _per_row(state[1], summed))
-    store_part(results, batch, job, _rows(job, shape, INDEX, layout), channels, own, shape.rows)
+    partial = (summed, _per_row(state[0], summed), _per_row(state[1], summed))
+    store_part(results, batch, job, _rows(job, shape, INDEX, layout), channels, partial, shape.rows)
 
 
 @gluon.jit
@@ -215,16 +215,16 @@ def consume(
         summed = _zeros(shape)
         _await_queries()
         scores = _finish_products(_start_products(memory, use, shape, INDEX), memory, use, shape, 0)
-        logits = weighing.to_logits(scores, job.first_step, token, job, batch, scoring)
-        pairs, rescale, state = weighing.weigh(logits, weighing.first_state(shape), dtype)
+        logits = softmax_step.to_logits(scores, job.first_step, token, job, batch, scoring)
+        pairs, rescale, state = softmax_step.online_softmax(logits, softmax_step.first_state(shape), dtype)
         if shape.share_rows:
-            _hand_over(weighing.as_operand(pairs, shape, dtype), rescale, weighing.totals(state), memory, use)
+            _hand_over(softmax_step.as_operand(pairs, shape, dtype), rescale, softmax_step.totals(state), memory, use)
 
         # Counted from 1, ptxas keeps each descriptor in a pair of registers, and adds to it in one instruction.
         for done in tl.range(1, job.end_step - job.first_step, disable_licm=True):
             if shape.overlap:
                 products = _start_products(memory, use + 1, shape, INDEX)
-            weights = weighing.as_operand(pairs, shape, dtype)
+            weights = softmax_step.as_operand(pairs, shape, dtype)
             pending = _start_sum(weights, summed, memory, use, shape, INDEX)
             if shape.v_is_main:  # the slot is needed back before the next keys are waited for
                 summed = _finish_sum(pending, weights, memory, use)
@@ -233,21 +233,23 @@ def consume(
                 products = _start_products(memory, use + 1, shape, INDEX)
                 summed = _finish_sum(pending, weights, memory, use)
             scores = _finish_products(products, memory, use + 1, shape, len(summed) if shape.overlap else 0)
-            logits = weighing.to_logits(scores, job.first_step + done, token, job, batch, scoring)
-            pairs, rescale, state, moved = weighing.weigh_lazily(logits, state, dtype, INDEX)
+            logits = softmax_step.to_logits(scores, job.first_step + done, token, job, batch, scoring)
+            pairs, rescale, state, moved = softmax_step.weigh_lazily(logits, state, dtype, INDEX)
             if shape.share_rows:
-                _hand_over(weighing.as_operand(pairs, shape, dtype), rescale, weighing.totals(state), memory, use + 1)
+                _hand_over(
+                    softmax_step.as_operand(pairs, shape, dtype), rescale, softmax_step.totals(state), memory, use + 1
+                )
             if shape.overlap:
                 summed = _finish_sum(pending, weights, memory, use)
             summed, use = _rescaled(summed, rescale, moved), use + 1
 
-        # The next job's queries arrive during this one's last product and its stores.
-        weights = weighing.as_operand(pairs, shape, dtype)
+        # The next job's queries arrive during this one's last matmul and its stores.
+        weights = softmax_step.as_operand(pairs, shape, dtype)
         pending = _start_sum(weights, summed, memory, use, shape, INDEX)
         _fetch_queries(q, memory, batch, read(memory.mailbox, jobs + 1), shape, INDEX)
         summed = _finish_sum(pending, weights, memory, use)
         # Reading the job again spares the registers that would hold it through the loop.
-        _store(summed, weighing.totals(state), results, batch, read(memory.mailbox, jobs), shape, INDEX)
+        _store(summed, softmax_step.totals(state), results, batch, read(memory.mailbox, jobs), shape, INDEX)
         release(memory.mailbox, jobs)
         jobs, use = jobs + 1, use + 1
         job = read(memory.mailbox, jobs)

@@ -32,7 +32,7 @@ class Shape(NamedTuple):
     stages: gl.constexpr
     consumers: gl.constexpr
     share_rows: gl.constexpr  # the consumers split the output's channels, too many for one, instead of the rows
-    overlap: gl.constexpr  # a step's softmax runs during the previous step's product with V
+    overlap: gl.constexpr  # a step's softmax runs during the previous step's matmul with V
     varlen_keys: gl.constexpr  # all sequences lie along one token axis
 
 

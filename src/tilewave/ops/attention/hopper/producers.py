@@ -69,10 +69,10 @@ def _scrub(tile: gl.shared_memory_descriptor, sequence: Sequence, first_key: gl.
         # TMA has zeroed the pages that lie wholly outside.
         if ((key < sequence.first_key) | (key + 8 > sequence.end_key)) & _was_read(sequence, key, shape):
             for block in range(blocks):
-                own = pieces.index(block * (shape.keys // 8) + piece)
-                values = own.load(layout)
+                piece_tile = pieces.index(block * (shape.keys // 8) + piece)
+                values = piece_tile.load(layout)
                 inside = (keys >= sequence.first_key) & (keys < sequence.end_key)
-                own.store(gl.where(inside, values, gl.zeros_like(values)))
+                piece_tile.store(gl.where(inside, values, gl.zeros_like(values)))
 
 
 @gluon.jit
@@ -143,8 +143,8 @@ def _job_for(ticket: gl.tensor, items: gl.tensor, together: gl.tensor, batch: Ba
     rest = ticket - first_head * items
     job = find_job(batch, work, rest // heads, first_head + rest % heads, shape.rows, shape.keys)
     if job.first_step == job.end_step:  # the pipeline needs a step, so a job with none gets one in which all is hidden
-        zero, own = job.splits * 0, job.sequence
-        sequence = Sequence(own.number, own.q_begin, own.rows, own.k_begin, own.position, zero, zero)
+        zero, real = job.splits * 0, job.sequence
+        sequence = Sequence(real.number, real.q_begin, real.rows, real.k_begin, real.position, zero, zero)
         job = Job(sequence, job.kv_head, job.item, job.splits, job.first_row, zero, zero, zero, zero + 1)
     return job
 

@@ -83,13 +83,13 @@ def _fetch(
     KEYS: gl.constexpr,
 ) -> gl.tuple:
     layout: gl.constexpr = unpacking.lane_layout(LANES, SIZE * cache.bits // 32 // LANES)
-    own = gl.arange(0, KEYS, gl.SliceLayout(1, gl.SliceLayout(2, layout)))
-    keys = step * KEYS + own
+    offsets = gl.arange(0, KEYS, gl.SliceLayout(1, gl.SliceLayout(2, layout)))
+    keys = step * KEYS + offsets
     valid = (keys >= job.sequence.first_key) & (keys < gl.minimum(job.sequence.end_key, end * KEYS))
     if pages is None:
         place = (job.sequence.number, job.sequence.k_begin + keys, job.kv_head)
     else:
-        page = clamp(gl.where(own < BOX, found[0], found[KEYS // BOX - 1]), 0, pages.count - 1)
+        page = clamp(gl.where(offsets < BOX, found[0], found[KEYS // BOX - 1]), 0, pages.count - 1)
         place = (page, keys.to(gl.uint32) % gl.to_tensor(pages.size).to(gl.uint32), job.kv_head)
     return unpacking.load(cache, place, valid, LANES, SIZE)
 
@@ -141,7 +141,7 @@ def quantized_decode(
         scores = softmax.hide_earlier(scores, batch, sequence, tokens, keys)
         scores = softmax.hide_later(scores, batch, sequence, tokens, keys)
         scores = hide_other_branches(scores, batch, sequence, tokens, step, keys)
-        weights, rescale, row_max = softmax.weigh(scores, factor, row_max, gl.max(scores, 1))
+        weights, rescale, row_max = softmax.online_softmax(scores, factor, row_max, gl.max(scores, 1))
         row_sum = row_sum * rescale + gl.sum(weights, 1)
 
         v_tile = gl.convert_layout(unpacking.values(inputs.v, v, dtype), right, assert_trivial=True)

@@ -8,7 +8,7 @@ from tilewave.kernels.addressing import rows
 from tilewave.ops.experts import planning, portable
 from tilewave.ops.experts.grouped import Groups
 from tilewave.ops.experts.hopper.kernel import expert_gemm_hopper, gather
-from tilewave.ops.experts.problem import ExpertProduct
+from tilewave.ops.experts.problem import ExpertMatmul
 from tilewave.ops.linear import hopper, tiles
 from tilewave.ops.linear.gemm import Work
 from tilewave.runtime.launch import Launch, Plan, ceil_div, options
@@ -18,7 +18,7 @@ from tilewave.target import Target
 _GATHERED = (16, 512)  # rows and inputs that a program copies
 
 
-def declines(problem: ExpertProduct, target: Target) -> str:
+def declines(problem: ExpertMatmul, target: Target) -> str:
     if reason := hopper.declines_types(problem.x, [problem.weight], target):
         return reason
     if portable.pair_strip(problem, target):
@@ -31,7 +31,7 @@ def declines(problem: ExpertProduct, target: Target) -> str:
     return hopper.declines_layout(list(filter(None, hopper.code_planes(_all_rows(problem.weight)))))
 
 
-def plan(problem: ExpertProduct, target: Target) -> Plan:
+def plan(problem: ExpertMatmul, target: Target) -> Plan:
     plan, weight = Plan([]), _all_rows(problem.weight)
     tile = tiles.grouped_wgmma(problem.rows_each, problem.grouped_rows)
     groups = planning.add_grouping(plan, problem, tile.rows, target)
@@ -51,7 +51,7 @@ def plan(problem: ExpertProduct, target: Target) -> Plan:
     return plan
 
 
-def _gather(problem: ExpertProduct, groups: Groups, out: TensorSpec, target: Target) -> Launch:
+def _gather(problem: ExpertMatmul, groups: Groups, out: TensorSpec, target: Target) -> Launch:
     arguments = (rows(problem.x), rows(out), planning.choices(problem), groups, problem.inputs // 32, *_GATHERED)
     grid = (out.shape[0] // _GATHERED[0], ceil_div(problem.inputs, _GATHERED[1]))
     return Launch("gather", gather, grid, arguments, options(target, 4, resident=4))

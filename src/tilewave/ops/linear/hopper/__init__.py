@@ -10,7 +10,7 @@ from tilewave.ops.linear import epilogue, planning, portable, tiles
 from tilewave.ops.linear.gemm import Work
 from tilewave.ops.linear.hopper.kernel import CHUNK, gemm_hopper
 from tilewave.ops.linear.hopper.skinny import skinny_gemm
-from tilewave.ops.linear.problem import Product
+from tilewave.ops.linear.problem import Matmul
 from tilewave.runtime.launch import Launch, Plan, options
 from tilewave.runtime.tensor_spec import QTensorSpec, TensorSpec
 from tilewave.target import KIB, Target
@@ -18,7 +18,7 @@ from tilewave.target import KIB, Target
 _MATRICES = 3  # as many as Q, K and V
 
 
-def declines(problem: Product, target: Target) -> str:
+def declines(problem: Matmul, target: Target) -> str:
     if reason := declines_types(problem.x, problem.weights, target) or portable.declines(problem, target):
         return reason
     if portable.one_row_strip(problem, target):
@@ -40,14 +40,14 @@ def declines_types(x: TensorSpec, weights: list[TensorSpec], target: Target) -> 
 
 
 def declines_layout(sources: list[TensorSpec]) -> str:
-    for own in sources:
-        in_vectors = own.aligned and own.vector * own.dtype.itemsize == 16 and own.strides[-1] == 1
-        if not (in_vectors and own.numel and (own.strides[0] or own.shape[0] == 1)):
-            return f"{own.name} is empty, or its rows are not contiguous and aligned to 16 bytes"
+    for source in sources:
+        in_vectors = source.aligned and source.vector * source.dtype.itemsize == 16 and source.strides[-1] == 1
+        if not (in_vectors and source.numel and (source.strides[0] or source.shape[0] == 1)):
+            return f"{source.name} is empty, or its rows are not contiguous and aligned to 16 bytes"
     return ""
 
 
-def plan(problem: Product, target: Target) -> Plan:
+def plan(problem: Matmul, target: Target) -> Plan:
     if tile := tiles.skinny(problem, target):
         return _plan_skinny(problem, target, tile)
     tile, splits = tiles.wgmma(problem, target)
@@ -82,7 +82,7 @@ def descriptors(x: TensorSpec, weights: list[TensorSpec], tile: tiles.Tile) -> l
     ]
 
 
-def _plan_skinny(problem: Product, target: Target, tile: tiles.Tile) -> Plan:
+def _plan_skinny(problem: Matmul, target: Target, tile: tiles.Tile) -> Plan:
     def launch(x: TensorSpec, work: Work) -> Launch:
         arguments = (epilogue.matrices(problem), rows(x), work, epilogue.output(problem), tile.stages)
         settings = options(target, tile.warps, resident=tile.resident)

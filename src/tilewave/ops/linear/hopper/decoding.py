@@ -71,9 +71,9 @@ def read_words(tiles: gl.shared_memory_descriptor, stage: gl.tensor, SPREAD: gl.
     both = gl.join(tiles.index(2 * stage).load(half), tiles.index(2 * stage + 1).load(half))
     parts, words = cut(both.permute(2, 0, 1).reshape(LINES, tiles.shape[2]), SPREAD), ()
     for index in gl.static_range(len(parts)):
-        own = gl.convert_layout(parts[index], repeating, assert_trivial=True)[:, None, :]
-        own = (own + gl.full([LINES, 4 // SPREAD, SPREAD], 0, gl.int32, repeating.parent)).reshape(LINES, 4)
-        words = words + (gl.convert_layout(own, by_line(LINES, gl.num_warps(), 4, 4), assert_trivial=True),)  # type: ignore[assignment]
+        repeated = gl.convert_layout(parts[index], repeating, assert_trivial=True)[:, None, :]
+        repeated = (repeated + gl.full([LINES, 4 // SPREAD, SPREAD], 0, gl.int32, repeating.parent)).reshape(LINES, 4)
+        words = words + (gl.convert_layout(repeated, by_line(LINES, gl.num_warps(), 4, 4), assert_trivial=True),)  # type: ignore[assignment]
     return words
 
 
@@ -204,11 +204,11 @@ def _unit(
     planes: Planes, words: gl.tuple, factors: gl.tuple, UNIT: gl.constexpr, lane: gl.tensor, dtype: gl.constexpr
 ) -> gl.tensor:
     """Words [lines, lane, pair, group]. Lane t holds the factors of units t, t + 4 and so on."""
-    own, subs = factors[UNIT // 4]
+    unit_scales, subs = factors[UNIT // 4]
     words = words + (_from_lane(subs, UNIT % 4),)
     groups = ()  # type: gl.tuple
     for group in gl.static_range(2):
-        word = _from_lane(own[group % len(own)], UNIT % 4)
+        word = _from_lane(unit_scales[group % len(unit_scales)], UNIT % 4)
         pairs = ()  # type: gl.tuple
         for pair in gl.static_range(2):
             pairs = pairs + (scale(planes, levels(planes, words, UNIT, group, pair, lane, dtype), word, group, dtype),)

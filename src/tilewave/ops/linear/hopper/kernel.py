@@ -119,11 +119,11 @@ def _copy(
 
 
 @gluon.jit
-def _load_factors(planes: Planes, own: gl.tensor, lane: gl.tensor, work: Work, step: gl.tensor) -> gl.tuple:
+def _load_factors(planes: Planes, thread_rows: gl.tensor, lane: gl.tensor, work: Work, step: gl.tensor) -> gl.tuple:
     loaded = ()
     for four in gl.static_range(work.step // 128):
         units = step * (work.step // 32) + 4 * four + lane
-        loaded = loaded + (load_factors(planes, (own,), units, units < work.units),)  # type: ignore[assignment]
+        loaded = loaded + (load_factors(planes, (thread_rows,), units, units < work.units),)  # type: ignore[assignment]
     return loaded
 
 
@@ -157,9 +157,11 @@ def _multiply(
     left: gl.constexpr = gl.DotOperandLayout(0, summed, 2)
     lanes: gl.constexpr = by_line(work.columns, gl.num_warps(), 4, 4)
     first, end = find_steps(work)
-    own = first_line + weight_rows(matrix, work, output, tile, gl.arange(0, work.columns, gl.SliceLayout(1, lanes)))
+    thread_rows = first_line + weight_rows(
+        matrix, work, output, tile, gl.arange(0, work.columns, gl.SliceLayout(1, lanes))
+    )
     lane = gl.arange(0, 4, gl.SliceLayout(0, lanes))[None, :]
-    loaded = _load_factors(planes, own, lane, work, first)
+    loaded = _load_factors(planes, thread_rows, lane, work, first)
     pdl_wait(True)
 
     running = warpgroup_mma_init(gl.zeros([work.columns, work.rows], gl.float32, summed))
@@ -169,7 +171,7 @@ def _multiply(
         factors = ()
         for four in gl.static_range(len(loaded)):
             factors = factors + (round_factors(planes, loaded[four], dtype),)  # type: ignore[assignment]
-        loaded = _load_factors(planes, own, lane, work, step + 1)
+        loaded = _load_factors(planes, thread_rows, lane, work, step + 1)
         mbarrier.wait(stages.full.index(current), phase)
         low = read_words(stages.codes[0], current, 1 if planes.entry > 0 else min(planes.low_bits, 4))
         high = read_words(stages.codes[1], current, planes.high_bits) if planes.high_bits > 0 else low

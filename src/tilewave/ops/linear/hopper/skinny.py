@@ -1,4 +1,4 @@
-"""The kernel for up to eight rows, where a product is so short that its start and end weigh as much as its reads.
+"""The kernel for up to eight rows, where a matmul is so short that its start and end weigh as much as its reads.
 
 A program's warps share out the inputs, so no second kernel has to add up splits. Nothing passes through shared memory
 but the sums. `mma` may take its inputs in any order, so a lane loads whole units, and the 32 values of x that match.
@@ -63,11 +63,11 @@ def _load_words(starts: gl.tensor, inside: gl.tensor, COUNT: gl.constexpr, ONCE:
 
 
 @gluon.jit
-def _load_units(planes: Planes, own: gl.tuple, unit: gl.tensor, work: Work) -> gl.tuple:
+def _load_units(planes: Planes, thread_rows: gl.tuple, unit: gl.tensor, work: Work) -> gl.tuple:
     """For each of the thread's rows of the weights: a unit's low words, high words and factors."""
     inside, loaded = unit < work.units, ()  # type: gl.tensor, gl.tuple
-    for line in gl.static_range(len(own)):
-        place = (own[line],)
+    for line in gl.static_range(len(thread_rows)):
+        place = (thread_rows[line],)
         low = _load_words(row_start(planes.low, place) + unit * planes.low_bits, inside, planes.low_bits, True)
         high = low
         if planes.high_bits > 0:
@@ -89,8 +89,8 @@ def _pair(
     planes: Planes, unit: gl.tuple, GROUP: gl.constexpr, QUAD: gl.constexpr, PAIR: gl.constexpr, dtype: gl.constexpr
 ) -> gl.tensor:
     low, high, factors = unit
-    own = low if planes.entry > 0 else _words_of_quad(low, QUAD)
-    pair = levels(planes, (own, _words_of_quad(high, QUAD), factors[1]), 0, GROUP, PAIR, QUAD, dtype)
+    low_words = low if planes.entry > 0 else _words_of_quad(low, QUAD)
+    pair = levels(planes, (low_words, _words_of_quad(high, QUAD), factors[1]), 0, GROUP, PAIR, QUAD, dtype)
     return scale(planes, pair, factors[0][GROUP % len(factors[0])], GROUP, dtype)
 
 
@@ -106,13 +106,13 @@ def _add_products(planes: Planes, loaded: gl.tuple, x: gl.tuple, sums: gl.tuple,
             loaded[BLOCKS + block][1],
             round_factors(planes, loaded[BLOCKS + block][2], dtype),
         )
-        own = sums[block]
+        accumulator = sums[block]
         for quad in gl.static_range(4):
             for group in gl.static_range(2):
                 a = (_pair(planes, upper, group, quad, 0, dtype), _pair(planes, lower, group, quad, 0, dtype))  # type: gl.tuple
                 a = a + (_pair(planes, upper, group, quad, 1, dtype), _pair(planes, lower, group, quad, 1, dtype))
-                own = _mma(a, (x[8 * group + quad], x[8 * group + 4 + quad]), own, dtype)
-        added = added + (own,)
+                accumulator = _mma(a, (x[8 * group + quad], x[8 * group + 4 + quad]), accumulator, dtype)
+        added = added + (accumulator,)
     return added
 
 
@@ -121,8 +121,8 @@ def _total(sums: gl.tuple) -> gl.tensor:
     """[rows, lines of a half, half], over all warps."""
     blocks = ()  # type: gl.tuple
     for index in gl.static_range(len(sums)):
-        own = sums[index]
-        blocks = blocks + (gl.join(gl.join(own[0], own[1]), gl.join(own[2], own[3])),)
+        accumulator = sums[index]
+        blocks = blocks + (gl.join(gl.join(accumulator[0], accumulator[1]), gl.join(accumulator[2], accumulator[3])),)
     both = blocks[0] if len(sums) == 1 else gl.join(blocks[0], blocks[len(sums) - 1])
     by_axis = both.reshape(gl.num_warps(), 8, 4, 2, 2, len(sums)).permute(0, 2, 3, 5, 1, 4)
     layout: gl.constexpr = gl.BlockedLayout(
@@ -159,11 +159,11 @@ def _multiply(
     STEP: gl.constexpr = work.step // 32
     thread = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     line, unit = thread % 32 // 4, thread // 32 * 4 + thread % 4
-    own, loaded, sums = (), (), ()  # type: gl.tuple, gl.tuple, gl.tuple
+    thread_rows, loaded, sums = (), (), ()  # type: gl.tuple, gl.tuple, gl.tuple
     for eight in gl.static_range(work.columns // 8):
-        own = own + (weight_rows(matrix, work, output, tile, line + 8 * eight),)
+        thread_rows = thread_rows + (weight_rows(matrix, work, output, tile, line + 8 * eight),)
     for stage in gl.static_range(STAGES):
-        loaded = loaded + (_load_units(planes, own, unit + stage * STEP, work),)
+        loaded = loaded + (_load_units(planes, thread_rows, unit + stage * STEP, work),)
     pdl_wait(True)  # the weights are on their way while x is still being made
 
     zero = gl.zeros_like(thread).to(gl.float32)
@@ -176,7 +176,7 @@ def _multiply(
             current = unit + (first + stage * STEP)
             x_words = _load_words(x_starts + 16 * current, (line < output.rows) & (current < work.units), 16, False)
             sums = _add_products(planes, loaded[stage], x_words, sums, x.base.dtype.element_ty)
-            coming = coming + (_load_units(planes, own, current + STAGES * STEP, work),)
+            coming = coming + (_load_units(planes, thread_rows, current + STAGES * STEP, work),)
         loaded = coming
     _finish(matrix, work, output, tile, _total(sums))
 

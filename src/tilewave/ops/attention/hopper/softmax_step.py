@@ -81,21 +81,21 @@ def as_operand(pairs: gl.tensor, shape: Shape, dtype: gl.constexpr) -> gl.tensor
 
 
 @gluon.jit
-def weigh(logits: gl.tuple, state: gl.tuple, dtype: gl.constexpr) -> gl.tuple:
+def online_softmax(logits: gl.tuple, state: gl.tuple, dtype: gl.constexpr) -> gl.tuple:
     """A step's weights under the true maximum, in pairs; the factor for the values summed so far; and the new state."""
     scores, factor = logits
     row_max, lane_sums = state
     # A warp has a scheduler almost to itself, so one long chain of maxima would leave it waiting: take four short ones.
     quarters = gl.max(scores.reshape(CONSUMER_ROWS, scores.shape[1] // 32, 32), 1)
     step_max = gl.convert_layout(gl.max(quarters, 1), row_max.type.layout, assert_trivial=True)
-    weights, rescale, row_max = softmax.weigh(scores, factor, row_max, step_max)
+    weights, rescale, row_max = softmax.online_softmax(scores, factor, row_max, step_max)
     by_lane = gl.convert_layout(rescale, gl.SliceLayout(1, _LANES), assert_trivial=True)
     return _paired(weights, dtype), rescale, (row_max, lane_sums * by_lane[:, None] + _lane_sums(weights))
 
 
 @gluon.jit
 def weigh_lazily(logits: gl.tuple, state: gl.tuple, dtype: gl.constexpr, INDEX: gl.constexpr) -> gl.tuple:
-    """As `weigh`, and whether the maximum moved. A row that has seen no key yet gives NaN, and so is weighed again."""
+    """As `online_softmax`, and whether the maximum moved. A row with no key yet gives NaN, and so is weighed again."""
     scores, factor = logits
     row_max, lane_sums = state
     exact = gl.exp2(gl.fma(scores, gl.full_like(scores, factor), gl.broadcast(-row_max[:, None], scores)[0]))
@@ -103,5 +103,5 @@ def weigh_lazily(logits: gl.tuple, state: gl.tuple, dtype: gl.constexpr, INDEX: 
     rescale, after = gl.full_like(row_max, 1.0), (row_max, lane_sums + sums)
     moved = in_any_row(~(sums < _LARGEST_SUM), INDEX)
     if moved:
-        pairs, rescale, after = weigh(logits, state, dtype)
+        pairs, rescale, after = online_softmax(logits, state, dtype)
     return pairs, rescale, after, moved
