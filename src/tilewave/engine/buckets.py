@@ -1,6 +1,7 @@
 """The few shapes that steps are padded to, which bounds both plans and CUDA graphs."""
 
 from bisect import bisect_left, bisect_right
+from functools import lru_cache
 from typing import NamedTuple
 
 from tilewave.layers.cache import PAGE_SIZE
@@ -38,6 +39,11 @@ def exact(size: StepSize) -> Shape:
 
 def padded(size: StepSize, most_sequences: int, most_pages: int) -> Shape:
     tokens, sequences, keys, query_len = size
+    return _padded(tokens, sequences, ceil_div(keys, NARROW_KEYS) * NARROW_KEYS, query_len, most_sequences, most_pages)
+
+
+@lru_cache(maxsize=4096)
+def _padded(tokens: int, sequences: int, keys: int, query_len: int, most_sequences: int, most_pages: int) -> Shape:
     rows = at_least(sequences) if query_len else min(_power_of_four(sequences), at_least(most_sequences))
     pages = next((width for width in widths(query_len, most_pages) if width * PAGE_SIZE >= keys), most_pages)
     return Shape(at_least(tokens), rows, pages, query_len)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 from itertools import accumulate, cycle
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +18,7 @@ from tilewave.ops.advance import advance
 from tilewave.ops.prepare import PageLists, Scheduled, SequenceTable, prepare
 from tilewave.ops.rope.problem import host_table
 
+_COPY_UNIT = 256  # entries, so that few views serve all steps
 _ALIGNMENT = 4  # entries in 16 bytes; a field at another alignment would need another binary
 
 
@@ -52,7 +52,8 @@ class Inputs:
         self._uploaded = torch.empty(size, dtype=torch.int32, device=device)
         # The host fills one while the copy of the other may still be queued.
         staging = torch.empty(2, size, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
-        self._staging = cycle([(half, half.numpy()) for half in staging])
+        self._staging = cycle(enumerate(memoryview(half.numpy()) for half in staging))
+        self._copies = lru_cache(maxsize=1024)(partial(_leading, self._uploaded, staging))
         self._zeros = torch.zeros(largest.sequences, dtype=torch.int32, device=device)
         self._rope_table = host_table(rotary.spec).repeat(largest.tokens, 1, 1).to(device) if rotary else None
         self._fields = lru_cache(maxsize=1024)(partial(_fields, self._uploaded))
@@ -63,7 +64,7 @@ class Inputs:
         def offsets(counts: list[int], first: int = 0) -> list[int]:
             return list(accumulate(counts + [0] * padding, initial=first))
 
-        known, pages = [], array("i")
+        known: list[int] = []
         for request, start, end, _, in_table, _, _ in chunks:
             known += [0] * (end - start) if in_table else request.tokens[start:end]
         cu_seqlens = offsets([chunk.end - chunk.start for chunk in chunks])
@@ -83,16 +84,18 @@ class Inputs:
             lists += [request.window_pages[: shape.pages] for request in requests]
             values["cu_window_pages"] = offsets(list(map(len, lists[len(chunks) :])), values["cu_pages"][-1])
             values["first_window_pages"] = [request.first_window_page for request in requests] + [0] * padding
-        for listed in lists:
-            pages += listed
 
-        staged, entries = next(self._staging)
+        half, entries = next(self._staging)
         places = _places(shape.tokens, shape.sequences)
+        flat = array("i", bytes(4 * places["pages"].start))
         for name, field in values.items():
-            entries[places[name]] = field
-        end = places["pages"].start + len(pages)
-        entries[places["pages"].start : end] = np.frombuffer(pages, np.int32)
-        self._uploaded[:end].copy_(staged[:end], non_blocking=self._uploaded.is_cuda)
+            flat[places[name]] = array("i", field)
+        for listed in lists:
+            flat += listed
+        entries[: len(flat)] = flat
+        end = len(flat) + -len(flat) % _COPY_UNIT
+        target, source = self._copies(half, end)
+        target.copy_(source, non_blocking=target.is_cuda)
         if self._rotary and self._rope_table is not None:
             _upload_frequencies(self._rotary, chunks, self._rope_table)
 
@@ -120,6 +123,10 @@ class Inputs:
     def advance(self, shape: Shape, sampled: Tensor, counts: Tensor) -> None:
         fields, step = self._fields(shape.tokens, shape.sequences)
         advance(self._table, step, sampled, fields["cu_sampled"], counts, backend=self._backend)
+
+
+def _leading(uploaded: Tensor, staging: Tensor, half: int, count: int) -> tuple[Tensor, Tensor]:
+    return uploaded[:count], staging[half, :count]
 
 
 def _fields(uploaded: Tensor, tokens: int, sequences: int) -> tuple[dict[str, Tensor], Scheduled]:

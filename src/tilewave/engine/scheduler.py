@@ -64,6 +64,8 @@ class Scheduler:
             self.pacing.rested()
 
     def schedule(self) -> list[Chunk]:
+        if not self.has_work:
+            return []
         if self.cache:
             self.cache.begin_step()
         decoding = [request for request in self.running if request.is_decoding]
@@ -72,7 +74,7 @@ class Scheduler:
         plan = _Plan(budget, 0 if prompts else self._drafts(len(decoding), budget))
         for request in decoding:
             self._take(request, plan)
-        if not plan.drafts:
+        if not plan.drafts and (prompts or self.waiting):
             self._take_prompts(prompts, plan)
         return list(plan.chunks.values())
 
@@ -106,6 +108,8 @@ class Scheduler:
             if request.unscheduled <= plan.budget // 2:
                 self._take(request, plan)
         long = [request for request in prompts if request not in plan.chunks]
+        if not long and not self.waiting:
+            return
         if any(request.unscheduled > plan.budget for request in long):
             while plan.budget > 1 and (admitted := self._admit(most_tokens=plan.budget // 2)):
                 self._take(admitted, plan)

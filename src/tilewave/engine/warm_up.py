@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
+from threading import Thread
 from typing import Any
 
 import torch
@@ -74,6 +76,18 @@ def capture(runner: NativeRunner, may_shorten: bool) -> None:
     runner.settle()
     with memory.allocating("a step", 0, runner.device, "use a smaller model, or fewer step_tokens (-ub)"):
         runner.capture({runner.shape(size) for size in [largest(limits), *of_one_sequence(limits)]})
+
+
+def begin_importing_triton() -> None:
+    """On a thread, while the GPU's driver starts and the checkpoint is checked. The first op reports any failure."""
+
+    def prepare() -> None:
+        with suppress(Exception):
+            from tilewave.runtime.compat import compiler
+
+            compiler.hash_triton()
+
+    Thread(target=prepare, name="tilewave-triton").start()
 
 
 def begin_compiling(

@@ -7,6 +7,7 @@ import torch
 
 from tilewave import checkpoints, models
 from tilewave.checkpoints.safetensors import SafetensorsCheckpoint
+from tilewave.engine import warm_up
 from tilewave.engine.core import Engine
 from tilewave.engine.runner import Runner
 from tilewave.errors import UnsupportedError
@@ -36,6 +37,8 @@ def load(source: str | os.PathLike[str], **options: Any) -> Model:
 
 
 def load_with(source: str | os.PathLike[str], options: LoadOptions) -> Model:
+    if torch.cuda.is_available() and str(options.device or "cuda").startswith("cuda") and options.backend != "torch":
+        warm_up.begin_importing_triton()
     device = arguments.device(options.device)
     checkpoint = checkpoints.find(source, options.mmap)
     runner: Runner

@@ -53,7 +53,7 @@ class Test:
     @property
     def limits(self) -> Limits:
         context = self.n_depth + self.n_prompt + self.n_gen
-        return Limits(context, min(self.n_batch, self.n_ubatch), sequences=1, cache_tokens=context)
+        return Limits(context, min(self.n_batch, self.n_ubatch), sequences=1, cache_tokens=context, cache_ram=0)
 
     @property
     def steps(self) -> list[StepSize]:
@@ -160,7 +160,7 @@ def drain(engine: Engine) -> None:
         for event in engine.step():
             if event.error:
                 raise event.error
-        if engine.scheduler.is_stuck:
+        if engine.scheduler.waiting and engine.scheduler.is_stuck:
             raise OutOfMemoryError(f"out of memory on {engine.runner.device}: these sequences do not all fit at once")
 
 

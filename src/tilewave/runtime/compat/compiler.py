@@ -97,11 +97,16 @@ def build(launch: Launch, target: Target) -> Any:
         return triton.compile(source, target=gpu, options=options.__dict__)
 
 
+def hash_triton() -> None:
+    """Every build needs this, once in a process. It takes half a second, and mostly lets other threads run."""
+    with _hashing:  # or each thread would hash all of Triton's files, while the weights wait for a core
+        triton_key()
+
+
 def _build_with_launcher(launch: Launch, target: Target, after: Future[Any] | None = None) -> Any:
     if after:
         after.exception()
-    with _hashing:  # or each thread would hash all of Triton's files, while the weights wait for a core
-        triton_key()
+    hash_triton()
     binary = build(launch, target)
     triton.runtime.driver.active.launcher_cls(binary.src, binary.metadata)  # Triton 3.6 runs the C compiler for this
     return binary
