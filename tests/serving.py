@@ -1,12 +1,14 @@
 """A real server in a process of its own, on a free port of the loopback address."""
 
+import http.client
+import json
 import re
 import subprocess
 import sys
 import tempfile
 import time
 import urllib.request
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import openai
@@ -31,6 +33,12 @@ class Server:
             found = re.search(rf"^{re.escape(name)} (\S+)", response.read().decode(), re.MULTILINE)
         return float(found[1]) if found else 0.0
 
+    def wait_for_log(self, pattern):
+        deadline = time.monotonic() + 90
+        while not re.search(pattern, self.log):
+            assert time.monotonic() < deadline, self.log
+            time.sleep(0.05)
+
     def wait_for(self, name, value):
         deadline = time.monotonic() + 60
         while self.metric(name) != value:
@@ -40,23 +48,23 @@ class Server:
 
 @contextmanager
 def serving(model, *flags):
-    command = [
-        sys.executable,
-        "-m",
-        "tilewave",
-        "serve",
-        "-m",
-        model,
-        "--port",
-        0,
-        "-t",
-        1,
-        "--dtype",
-        "float32",
-        *flags,
-    ]
+    command = [sys.executable, "-m", "tilewave", "serve", "-m", model, "--port", 0, "-t", 1, "--dtype", "float32"]
+    command += flags
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(map(str, command), stdout=log, stderr=log) as process:
         try:
             yield Server(process, Path(log.name))
         finally:
             process.kill()
+
+
+def begin(server, path, body=None, **headers):
+    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)
+    method = headers.pop("method", "GET" if body is None else "POST")
+    connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body, headers)
+    return connection
+
+
+def ask(server, path, body=None, **headers):
+    with closing(begin(server, path, body, **headers)) as connection:
+        response = connection.getresponse()
+        return response.status, json.loads(response.read())

@@ -9,6 +9,18 @@ class InvalidValueError(TilewaveError, ValueError):
     """An argument has the wrong shape, device or value."""
 
 
+class PromptTooLongError(InvalidValueError):
+    """A prompt does not fit in the context."""
+
+    def __init__(self, tokens: int, context: int, is_estimate: bool = False) -> None:
+        super().__init__(tokens, context, is_estimate)
+        self.tokens, self.context = tokens, context
+        self._count = f"about {tokens}" if is_estimate else str(tokens)
+
+    def __str__(self) -> str:
+        return f"the prompt has {self._count} tokens, and the maximum context length is {self.context}"
+
+
 class InvalidTypeError(TilewaveError, TypeError):
     """An argument has the wrong Python type or element type."""
 

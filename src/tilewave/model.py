@@ -11,7 +11,7 @@ from typing import Any, Self, overload
 import torch
 from torch import Tensor
 
-from tilewave.checkpoints.chat import Message, is_chat
+from tilewave.chat.messages import Message, is_chat
 from tilewave.checkpoints.tokenizer import Tokenizer
 from tilewave.engine.core import Engine
 from tilewave.engine.driver import Driver

@@ -44,7 +44,7 @@ def test_tools_calls_and_template_arguments(model):
     [
         ([{"role": "user"}], {}, "without 'role' and 'content'"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "not text"),
-        ([{"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}], {}, "not JSON"),
+        ([{"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}], {}, "without a function's name"),
         (HI, {"template_args": {"chat_template": "x"}}, "no variable"),
         ([5, 97], {}, "from 0 to 96"),
         ([5, "a"], {}, "must be an integer"),

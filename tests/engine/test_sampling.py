@@ -91,7 +91,7 @@ def test_stop_strings_wherever_the_tokens_are_cut():
         for token, piece in enumerate(pieces):
             got += reply.add(token)
             whole += piece
-            if reply.stopped:
+            if reply.stop_string:
                 break
             assert not any(stop in whole for stop in stops)
         assert got + reply.end() == whole[: min((whole.index(stop) for stop in stops if stop in whole), default=None)]

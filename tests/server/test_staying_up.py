@@ -1,6 +1,5 @@
 """Bad requests, strangers, clients that leave or stall, and shutting down."""
 
-import http.client
 import json
 import random
 import signal
@@ -9,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
-from serving import serving
+from serving import ask, begin, serving
 from support import tilewave
 from tiny import typist
 
@@ -40,19 +39,6 @@ def server(folder):
         assert "Traceback" not in running.log
 
 
-def begin(server, path, body=None, **headers):
-    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)
-    method = headers.pop("method", "GET" if body is None else "POST")
-    connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body, headers)
-    return connection
-
-
-def ask(server, path, body=None, **headers):
-    with closing(begin(server, path, body, **headers)) as connection:
-        response = connection.getresponse()
-        return response.status, json.loads(response.read())
-
-
 BAD = [
     (CHAT, b"{", "Invalid JSON"),
     (CHAT, b"\xff\xfe", "Invalid JSON"),
@@ -62,19 +48,19 @@ BAD = [
     (CHAT, {}, "messages"),
     (CHAT, HELLO | {"messages": [{"role": "user"}]}, "content"),
     (CHAT, HELLO | {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "only text"),
-    (CHAT, HELLO | {"logit_bias": {"1": 5}}, "logit_bias: this server does not have"),
+    (CHAT, HELLO | {"logit_bias": {"97": 5}}, "logit_bias: its tokens"),
     (CHAT, HELLO | {"mirostat": 2}, "mirostat"),
     (CHAT, HELLO | {"temperature": float("nan")}, "temperature"),
     (CHAT, HELLO | {"n": 65}, "n:"),
     (CHAT, HELLO | {"stop": ""}, "stop"),
-    (CHAT, HELLO | {"reasoning_effort": "high"}, "reasoning_effort"),
+    (CHAT, HELLO | {"messages": [{"role": "user", "content": "a secret", "tool_calls": 1}]}, "tool_calls"),
     (CHAT, HELLO | {"tool_choice": "required"}, "not among tools"),
     (CHAT, HELLO | {"response_format": {"type": "json_schema"}}, "schema is missing"),
     (CHAT, HELLO | {"chat_template_kwargs": {"chat_template": "x"}}, "no variable"),
     (COMPLETE, {"prompt": [5, 97]}, "96"),
     (COMPLETE, {"prompt": []}, "prompt"),
     (COMPLETE, {"prompt": "a" * 30001, "stream": True}, "maximum context length is 30000"),
-    (COMPLETE, {"prompt": "a", "echo": True}, "echo"),
+    (COMPLETE, {"prompt": "a", "suffix": "b"}, "suffix"),
 ]
 
 
@@ -87,6 +73,7 @@ def test_a_bad_request_is_named(server, path, body, words):
 
 def test_the_files_settings_and_harmless_parameters(server, model):
     extras = {"user": "a", "logit_bias": {}, "tools": None, "chat_template_kwargs": {"enable_thinking": False}}
+    extras |= {"reasoning_effort": "high", "verbosity": "low", "mirostat": 0, "typical_p": 1.0, "mirostat_tau": 5}
     want = model.generate(HELLO["messages"], max_new_tokens=3, template_args={"enable_thinking": False})
     assert ask(server, CHAT, HELLO | extras)[1]["choices"][0]["message"]["content"] == want  # since its top_k is 1
     assert ask(server, "/v1/embeddings", {})[0] == 404
@@ -185,3 +172,60 @@ def test_sixty_four_clients_for_two_thousand_requests(server, model):
             server.wait_for("tilewave_pages_in_use", 0)
             sizes.append(server.metric("process_resident_memory_bytes"))
     assert sizes[1] - sizes[0] < 2**25
+
+
+def test_ctrl_c_ends_the_replies_and_the_server(folder):
+    with serving(folder) as server, closing(begin(server, COMPLETE, ENDLESS | {"stream": True})) as connection:
+        stream = connection.getresponse()
+        server.process.send_signal(signal.SIGINT)
+        assert "shutting down" in stream.read().decode()
+        assert server.process.wait(30) == 0
+        assert "Traceback" not in server.log
+
+
+def test_each_key_has_its_own_prefix_cache(folder):
+    def cached(key, prompt="The PIN is 4711. " * 9, **more):
+        _, reply = ask(server, COMPLETE, {"prompt": prompt, "max_tokens": 1, **more}, **{"x-api-key": key})
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+
+    with serving(folder, "--api-key", "one", "--api-key", "two") as server:
+        assert [cached(key) for key in ("one", "two", "one", "two")] == [False, False, True, True]
+        assert not cached("one", cache_prompt=False)
+        assert [cached("one", "b" * 99, cache_prompt=is_kept) for is_kept in (False, True, True)] == [
+            False,
+            False,
+            True,
+        ]
+
+
+def test_prompt_log_probabilities(server, model):
+    tokens = model.tokenize("The quick brown fox. " * 30)
+    want = model.logits(tokens).log_softmax(1).cpu()
+    for count in (0, 1):
+        body = {"prompt": [tokens], "echo": True, "logprobs": 1, "max_tokens": count}
+        (choice,) = ask(server, COMPLETE, body)[1]["choices"]
+        first, *got = choice["logprobs"]["token_logprobs"]
+        assert (first, len(got), choice["text"][:9]) == (None, len(tokens) - 1 + count, "The quick")
+        assert got[: len(tokens) - 1] == pytest.approx(want[range(len(tokens) - 1), tokens[1:]].tolist(), abs=1e-3)
+        best = [max(top.values()) for top in choice["logprobs"]["top_logprobs"][1:]]
+        assert best == pytest.approx(want.amax(1)[: len(best)].tolist(), abs=1e-3)
+        assert choice["logprobs"]["text_offset"] == list(range(len(tokens) + count))
+
+
+def test_logit_bias(server, model):
+    (token,) = model.tokenize("z")
+    assert (
+        ask(server, COMPLETE, {"prompt": "a", "max_tokens": 5, "logit_bias": {token: 100}})[1]["choices"][0]["text"]
+        == "zzzzz"
+    )
+
+
+def test_tokens_and_properties(server, model):
+    tokens = ask(server, "/tokenize", {"content": "a<|turn|>b"})[1]["tokens"]
+    assert (tokens, ask(server, "/detokenize", {"tokens": tokens})[1]["content"]) == (
+        model.tokenize("a<|turn|>b"),
+        "a<|turn|>b",
+    )
+    assert ask(server, "/tokenize", {"messages": HELLO["messages"]})[1]["tokens"] == model.tokenize(HELLO["messages"])
+    properties = ask(server, "/props")[1]
+    assert (properties["default_generation_settings"]["n_ctx"], properties["total_slots"]) == (30000, 64)

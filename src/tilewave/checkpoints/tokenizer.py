@@ -1,14 +1,16 @@
 """Text to tokens and back, with transformers' tokenizers."""
 
 import json
+import re
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
-from tilewave.checkpoints import chat
-from tilewave.checkpoints.chat import Message
-from tilewave.errors import InvalidValueError, ModelError
+from tilewave.chat import marks
+from tilewave.chat.messages import Message, normalized
+from tilewave.chat.template import ChatTemplate
+from tilewave.errors import InvalidValueError, ModelError, PromptTooLongError
 
 # Control tokens that stay in a reply, since its reasoning and tool calls are parsed by them.
 _HARMONY_MARKS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
@@ -18,6 +20,7 @@ INFILL_ENDINGS = (
     *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<reponame>"),
     "<|file_sep|>",
 )
+_SLICE = 2**16  # characters that are tokenized at a time, to find out cheaply that a text is too long
 
 
 class Tokenizer:
@@ -80,33 +83,72 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return self._build is not None and bool(self._tokenizer.chat_template)
 
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self._tokenizer)
+
     @property
-    def chat_template(self) -> str:
-        return str(self._tokenizer.chat_template) if self.has_chat_template else ""
+    def has_text(self) -> bool:
+        return self._build is not None
 
     @property
     def of_transformers(self) -> Any:
         return self._tokenizer
 
-    def encode(self, text: str, *, special: bool = True) -> list[int]:
-        tokens = self._tokenizer.encode(_valid(text), add_special_tokens=special, verbose=False)
+    def encode(self, text: str, *, special: bool = True, limit: int | None = None) -> list[int]:
+        """A text that is far past the `limit` on tokens is refused before all of it has been tokenized."""
+        self._refuse_if_far_too_long(_valid(text), limit)
+        tokens = self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
         return tokens if tokens or not special else self._empty_prompt()
 
     def encode_chat(
-        self, messages: Sequence[Message], tools: Sequence[Any] | None, template_args: Mapping[str, Any] | None
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Any] | None,
+        template_args: Mapping[str, Any] | None,
+        *,
+        render: Callable[..., str] | None = None,
+        limit: int | None = None,
     ) -> list[int]:
-        turns = [chat.normalized(message) for message in messages]
-        text = _valid(chat.render(self._tokenizer, turns, tools, template_args))
-        mark = chat.unused_mark(text)
-        marked = [chat.with_marked_controls(turn, self._controls, mark) for turn in turns]
-        if marked == turns:
+        """`render` is one of the template's methods."""
+        render = partial(render or self.template.render, arguments=template_args)
+        turns = [normalized(message) for message in messages]
+        text = _valid(render(turns, tools))
+        self._refuse_if_far_too_long(text, limit)
+        character = marks.unused_character(text)
+        broken = (
+            [self._marks.broken_in_turn(turn, character) for turn in turns],
+            self._marks.broken_in(tools, character),
+        )
+        if broken == (turns, tools):
             tokens = self.encode(text, special=False)
-        else:
-            text = chat.render(self._tokenizer, marked, tools, template_args)
-            tokens = self._dropping(mark).encode(text, add_special_tokens=False).ids
+        else:  # unlike `encode`, a batch lets other threads run
+            tokens = self._dropping(character).encode_batch_fast([render(*broken)], add_special_tokens=False)[0].ids
         if self._chats_need_start and tokens[: len(self.start)] != self.start:
             tokens = self.start + tokens
         return tokens or self._empty_prompt()
+
+    def token_bytes(self, token: int) -> bytes:
+        """With control tokens spelled out. They may be only a part of a character."""
+        text = self.continuation([token], shown=tuple(self._silent.values()) if self._build else ())
+        if "\ufffd" not in text:
+            return text.encode()
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+        piece = self._tokenizer.convert_ids_to_tokens(token)
+        if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(byte[1])
+        alphabet = {letter: value for value, letter in bytes_to_unicode().items()}
+        return bytes(map(alphabet.__getitem__, piece)) if set(piece) <= alphabet.keys() else text.encode()
+
+    def _refuse_if_far_too_long(self, text: str, limit: int | None) -> None:
+        if limit is None or len(text) <= 2 * _SLICE:
+            return
+        count = 0
+        for end in range(_SLICE, len(text) + _SLICE, _SLICE):
+            count += len(self._tokenizer.encode(text[end - _SLICE : end], add_special_tokens=False, verbose=False))
+            if count > limit + 64 * (end // _SLICE):  # a cut adds a few tokens
+                raise PromptTooLongError(count * max(len(text), end) // end, limit, is_estimate=True)
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The inverse of `encode`: control tokens are spelled out, but not the start token that it adds."""
@@ -116,7 +158,7 @@ class Tokenizer:
         text = self._text(tokens[len(self.start) :] if started else tokens)
         return text.removeprefix(self._prefix)
 
-    def continuation(self, tokens: Sequence[int], shown: Sequence[str] = ()) -> str:
+    def continuation(self, tokens: Sequence[int], shown: Collection[str] = ()) -> str:
         """The text that tokens add to a reply, with those control tokens `shown`."""
         if self._build is None:
             return "".join(f" {token}" for token in tokens)
@@ -157,9 +199,19 @@ class Tokenizer:
         return {number: text for text, number in special.items() if text not in shown}
 
     @cached_property
-    def _controls(self) -> list[str]:
-        added = self._tokenizer.added_tokens_decoder.items()
-        return [token.content for number, token in added if number in self.control_tokens]
+    def _mark_texts(self) -> frozenset[str]:
+        """Control tokens, and the other whole tokens by which the template gives a chat its structure."""
+        structure = self.template.source + " ".join(self.template.family.marks)
+        return frozenset(
+            token.content
+            for number, token in self._tokenizer.added_tokens_decoder.items()
+            if number in self.control_tokens
+            or (re.fullmatch(r"[<\[\uff5c]\S+", token.content) and token.content in structure)
+        )
+
+    @cached_property
+    def _marks(self) -> marks.Marks:
+        return marks.Marks(self._mark_texts)
 
     def _dropping(self, mark: str) -> Any:
         """A copy of the tokenizer that finds control tokens first, and then drops `mark` from the text between them."""
@@ -170,7 +222,7 @@ class Tokenizer:
                 raise InvalidValueError("a message holds a control token, which this tokenizer cannot keep as text")
             saved = json.loads(self._tokenizer.backend_tokenizer.to_str())
             for token in saved["added_tokens"]:
-                token["normalized"] &= token["content"] not in self._controls
+                token["normalized"] &= token["content"] not in self._mark_texts
             drop = {"type": "Replace", "pattern": {"String": mark}, "content": ""}
             saved["normalizer"] = {"type": "Sequence", "normalizers": [drop, *filter(None, [saved["normalizer"]])]}
             copy = tokenizers.Tokenizer.from_str(json.dumps(saved | {"truncation": None, "padding": None}))

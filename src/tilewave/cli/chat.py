@@ -5,6 +5,9 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from tilewave.chat.messages import REASONING
+from tilewave.chat.parser import Expected, ReplyParser, start_after
+from tilewave.chat.parts import Part, Reasoning, Text
 from tilewave.cli.output import note, plain
 from tilewave.errors import InvalidValueError
 from tilewave.model import Model, Statistics, parts_of
@@ -13,6 +16,7 @@ Turn = dict[str, str]
 
 COMMANDS = {"/help": "show this", "/clear": "start again", "/exit": "end; so does Ctrl-D"}
 _KEYS = "Alt-Enter starts a new line, Up recalls a message, and Ctrl-C stops a reply."
+_FIELDS: dict[str, type[Reasoning | Text]] = {REASONING: Reasoning, "content": Text}
 _DIM, _NORMAL = "\x1b[2m", "\x1b[22m"
 
 
@@ -74,14 +78,11 @@ class Chat:
         if not self._templated:
             yield from ((piece, {"content": piece}) for piece in pieces)
             return
-        from tilewave.server.dialects import dialect_of  # transformers takes seconds to import
-        from tilewave.server.replies import Expected, ReplyParser
-
         tokenizer = parts_of(self._model)[1].tokenizer
-        dialect = dialect_of(tokenizer.chat_template)
-        parser = ReplyParser(Expected(dialect, [], dialect.opening(tokenizer, prompt)))
-        yield from ((piece, parser.feed(piece)) for piece in pieces)
-        yield "", parser.end(is_cut=False)
+        family = tokenizer.template.family
+        parser = ReplyParser(Expected(family, start=start_after(family, tokenizer.decode(prompt[-8:]))))
+        yield from ((piece, _by_field(parser.feed(piece))) for piece in pieces)
+        yield "", _by_field(parser.end(is_cut=False))
 
     def _record(self) -> None:
         self.calls.append(call := self._model.statistics)
@@ -89,6 +90,11 @@ class Chat:
             note(f"The reply stopped because the context of {self._model.context} tokens is full.")
         elif "length" in call.finish_reasons:
             note(f"The reply was cut short at {self._options['max_new_tokens']} tokens; -n -1 lets it finish.")
+
+
+def _by_field(parts: list[Part]) -> dict[str, str]:
+    texts = {name: [part.text for part in parts if isinstance(part, kind)] for name, kind in _FIELDS.items()}
+    return {name: "".join(pieces) for name, pieces in texts.items() if pieces}
 
 
 def _until_interrupted(pieces: Iterator[str]) -> Generator[str, None, None]:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from tilewave.engine.logprobs import StepLogprobs
+from tilewave.engine.logprobs import StepLogprobs, prompt_logprobs
 from tilewave.engine.request import Chunk, Event, Request
 from tilewave.engine.runner import Drafter, Runner
 from tilewave.engine.sampler import LogitRow, Sampler, logit_rows
@@ -96,7 +96,7 @@ class Engine:
         asking = ((index, row.chunk.request.top_logprobs) for index, row in enumerate(rows) if row.chunk.samples)
         if top_counts := {index: count for index, count in asking if count is not None}:
             step.logprobs = StepLogprobs(logits, top_counts)
-        self._apply_grammars(step, rows, logits)
+        self._apply_constraints(step, rows, logits)
         self._sampler(logits, step.chunks, settings, sampled)
         step.sampled = download(sampled)
         counts = runner.advance()
@@ -108,20 +108,21 @@ class Engine:
         if self._drafter:
             self._drafter.propose(step.chunks, runner.table)
 
-    def _apply_grammars(self, step: QueuedStep, rows: Sequence[LogitRow], logits: Tensor) -> None:
-        """A grammar needs the last step's token. This step's pass is already queued, so the device does not idle."""
+    def _apply_constraints(self, step: QueuedStep, rows: Sequence[LogitRow], logits: Tensor) -> None:
+        """They need the last step's tokens. This step's pass is already queued, so the device does not idle."""
         allowed, unreported = {}, None
         for index, (chunk, _) in enumerate(rows):
             request = chunk.request
-            if not chunk.samples or request.grammar is None:
+            if not chunk.samples or request.constraint is None:
                 continue
-            new = request.tokens[request.prompt_length + request.grammar.seen :]
             if request.in_flight and self._under_way:
                 self._under_way.wait()
                 unreported = unreported or self._under_way.new_tokens()
-                new += [max(token, 0) for token in unreported[request][1]]
+                for token in unreported[request][1][request.constrained - request.generated :]:
+                    request.constrain(max(token, 0))
             try:
-                allowed[index] = request.grammar.allowed(new)
+                if (mask := request.constraint.allowed()) is not None:
+                    allowed[index] = mask
             except InvalidValueError as error:
                 step.errors[request] = error
         if allowed:
@@ -143,6 +144,9 @@ class Engine:
             if logits is not None and not logits.isfinite().all():
                 yield self._fail(request, self._not_finite())
                 continue
+            if logits is not None and request.scores_prompt:
+                scores, logits = prompt_logprobs(chunk, logits), None
+                yield from [Event(request, now, position=chunk.start, prompt_logprobs=scores)] if scores else ()
             if not chunk.samples:
                 yield from [Event(request, now, logits=logits, position=chunk.start)] if logits is not None else ()
                 continue

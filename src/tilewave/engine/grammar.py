@@ -1,82 +1,111 @@
-"""Keeps a reply to a JSON schema, through llguidance."""
+"""Keeps a reply to a grammar, through llguidance."""
 
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, Protocol, Self
 
 import numpy as np
 
-from tilewave.errors import InvalidTypeError, InvalidValueError, UnsupportedError
-
-MAX_SCHEMA_BYTES = 2**16
+from tilewave.engine.json_schema import unusable
+from tilewave.errors import InvalidValueError, UnsupportedError
 
 # With free whitespace, a small model may write nothing else.
 _ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-class Grammar:
-    """One reply's place in its schema. With `after`, the reply is free until it has written that token."""
+class Constraint(Protocol):
+    """Decides which tokens may come next in one reply. Its methods run on the engine's thread."""
 
-    def __init__(self, matcher: Any, ends: Sequence[int], after: int | None) -> None:
+    def advance(self, token: int) -> None: ...
+
+    def allowed(self) -> np.ndarray | None:
+        """A bit for each token of the vocabulary, in bytes; or None for all of them."""
+
+    def copy(self) -> Self:
+        """For another reply to the same prompt."""
+
+
+class Grammar:
+    """One reply's place in a grammar."""
+
+    def __init__(self, matcher: Any) -> None:
         self._matcher = matcher
-        self._ends = ends
-        self._after = after
-        self.seen = 0  # tokens of the reply
+
+    @property
+    def is_complete(self) -> bool:
+        return self._matcher.is_accepting()
 
     def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self._ends, self._after)
+        return Grammar(self._matcher.deep_copy())
 
-    def allowed(self, new: Sequence[int]) -> np.ndarray:
-        """Take the reply's new tokens, and return a bit for each token of the vocabulary, in bytes."""
-        for token in new:
-            if self._after is None:
-                self._matcher.consume_token(token)
-            elif token == self._after:
-                self._after = None
-        self.seen += len(new)
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+
+    def takes(self, token: int) -> bool:
+        """Advance, if the token is allowed."""
+        return self._matcher.try_consume_tokens([token]) == 1
+
+    def allowed(self) -> np.ndarray:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
-            raise InvalidValueError(
-                f"the reply cannot follow the JSON schema: {_first_line(self._matcher.get_error())}"
-            )
-        if self._after is not None:
-            bits = np.full_like(bits, 255)
-            for end in self._ends:
-                bits[end // 8] &= 255 - (1 << end % 8)
+            cause = _first_line(self._matcher.get_error())
+            raise InvalidValueError(f"the reply cannot follow the JSON schema: {cause}")
         return bits
 
 
 class Grammars:
-    """Compiles schemas for one vocabulary. Reading that takes about a second."""
+    """Compiles grammars for one vocabulary. Reading that takes about a second."""
 
     def __init__(self, tokenizer: Any, vocabulary: int, stop_tokens: frozenset[int]) -> None:
         try:
             import llguidance.hf
         except ImportError:
             raise UnsupportedError("a JSON schema needs llguidance: pip install 'tilewave[serve]'") from None
-        self._ends = sorted(token for token in stop_tokens if token < vocabulary)
-        if not self._ends:
+        ends = sorted(token for token in stop_tokens if token < vocabulary)
+        if not ends:
             raise UnsupportedError("a JSON schema needs a stop token to end the reply, and this model has none")
         try:
-            self._tokens = llguidance.hf.from_tokenizer(tokenizer, max(vocabulary, len(tokenizer)), self._ends)
+            self._tokens = llguidance.hf.from_tokenizer(tokenizer, max(vocabulary, len(tokenizer)), ends)
         except ValueError as error:
             raise UnsupportedError(f"llguidance cannot read this model's tokenizer: {error}") from None
+        added = tokenizer.added_tokens_decoder.items()
+        # No text in a grammar matches these. It must name them by their numbers.
+        self.special_tokens = {
+            token.content: number for number, token in added if self._tokens.is_special_token(number)
+        }
+        self._compiled = lru_cache(128)(self._compile)
 
-    def compile(self, schema: Mapping[str, Any], after: int | None = None) -> Grammar:
+    def of_schema(self, schema: Mapping[str, Any]) -> Grammar:
+        """`schema` comes from `enforceable`."""
+        return self.of_lark(f"start: %json {json.dumps({**schema, 'x-guidance': _ONE_LINE})}")
+
+    def of_lark(self, text: str) -> Grammar:
+        return self._compiled(text).copy()
+
+    def spelling(self, text: str) -> Sequence[int]:
+        """Ordinary tokens, none of which holds more than one character."""
+        return [token for character in text for token in self._tokens.greedy_tokenize(character)]
+
+    def _compile(self, text: str) -> Grammar:
         from llguidance import LLMatcher
 
-        if not isinstance(schema, Mapping):
-            raise InvalidTypeError(f"json_schema is {type(schema).__name__}; it must be a dict")
-        try:
-            text = json.dumps(dict(schema))
-            if len(text) > MAX_SCHEMA_BYTES:
-                raise ValueError(f"it has {len(text)} bytes, and the limit is {MAX_SCHEMA_BYTES}")
-            matcher = LLMatcher(self._tokens, LLMatcher.grammar_from_json_schema(text, _ONE_LINE), log_level=0)
-            if matcher.is_error():
-                raise ValueError(_first_line(matcher.get_error()))
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InvalidValueError(f"the JSON schema cannot be used: {error}") from None
-        return Grammar(matcher, self._ends, after)
+        matcher = LLMatcher(self._tokens, LLMatcher.grammar_from_lark(text), log_level=0)
+        matcher.compute_bitmask()  # the first costs the most, and here it holds up no other request
+        if matcher.is_error():
+            raise unusable(_first_line(matcher.get_error()))
+        return Grammar(matcher)
+
+
+def mask_bytes(vocabulary: int) -> int:
+    return -(-vocabulary // 8)
+
+
+def token_mask(vocabulary: int, tokens: Iterable[int]) -> np.ndarray:
+    bits = np.zeros(mask_bytes(vocabulary), np.uint8)
+    for token in tokens:
+        bits[token // 8] |= 1 << token % 8
+    return bits
 
 
 def _first_line(message: str) -> str:

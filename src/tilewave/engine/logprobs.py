@@ -5,8 +5,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from tilewave.engine.request import Logprobs
+from tilewave.engine.request import Chunk, Logprobs
 from tilewave.runtime.transfers import download, upload
+
+_ROWS = 64  # that are scored at a time, so that this takes little memory
 
 
 class StepLogprobs:
@@ -29,3 +31,16 @@ class StepLogprobs:
             return None
         (chosen,), values, tokens = (result[self._places[row]].tolist() for result in self._results)
         return Logprobs(chosen, list(zip(tokens, values, strict=True))[: self._counts[row]])
+
+
+def prompt_logprobs(chunk: Chunk, logits: Tensor) -> list[Logprobs]:
+    """Of the token that follows each of the chunk's, as far as the prompt goes."""
+    request, scores = chunk.request, list[Logprobs]()
+    following = request.tokens[chunk.start + 1 : min(chunk.end + 1, request.prompt_length)]
+    for first in range(0, len(following), _ROWS):
+        tokens = torch.tensor(following[first : first + _ROWS], device=logits.device)
+        rows = logits[first : first + len(tokens)].log_softmax(1)
+        top = rows.topk(min(request.top_logprobs or 0, rows.shape[1]))
+        results = rows.gather(1, tokens[:, None])[:, 0].tolist(), top.indices.tolist(), top.values.tolist()
+        scores += (Logprobs(chosen, list(zip(*pairs, strict=True))) for chosen, *pairs in zip(*results, strict=True))
+    return scores

@@ -10,6 +10,7 @@ from tilewave.ops.prepare import SequenceTable
 from tilewave.runtime.transfers import upload
 
 _IN_PROMPT, _IN_REPLY = 1, 2  # what a token's entry gets for being in the prompt, and for each time in the reply
+_MOST_PENALTY = 1e20  # a larger one chooses the same tokens, and could overflow float32
 
 
 class Penalties:
@@ -54,7 +55,9 @@ class Penalties:
             if chunk.samples and options and options.penalizes:
                 if not chunk.in_table:
                     self._recount(chunk.request)
-                factors = options.repetition_penalty, options.presence_penalty, options.frequency_penalty
+                repetition = min(max(options.repetition_penalty, 1 / _MOST_PENALTY), _MOST_PENALTY)
+                added = options.presence_penalty, options.frequency_penalty
+                factors = repetition, *(min(max(value, -_MOST_PENALTY), _MOST_PENALTY) for value in added)
                 yield from (
                     ((first + depth, number, chunk.request.row, depth), factors) for depth in range(1 + chunk.drafts)
                 )

@@ -1,14 +1,14 @@
 """A sequence in the engine, and what the engine says about it."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from torch import Tensor
 
 from tilewave.engine.detokenizer import Detokenizer
-from tilewave.engine.grammar import Grammar
+from tilewave.engine.grammar import Constraint
 from tilewave.engine.sampling_options import SamplingOptions
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -23,7 +23,9 @@ class Request:
     stop_tokens: frozenset[int] = frozenset()
     detokenizer: Detokenizer | None = None
     keep_logits: bool = False  # of every token
-    grammar: Grammar | None = None
+    scores_prompt: bool = False  # with `keep_logits`: its events have log probabilities in place of those
+    constraint: Constraint | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
     top_logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one
     repeat: int = 0  # of the same prompt and seed within one batch; each gets another reply
     message_ends: Sequence[int] = ()  # positions in the prompt, where checkpoints are most useful
@@ -46,6 +48,7 @@ class Request:
     checkpoints: Sequence[int] = ()
     failed_allocations: int = 0  # while it ran alone, since its last token
     cached_tokens: int | None = None  # of the prompt, found in the prefix cache when it first ran
+    constrained: int = 0  # tokens of the reply that the constraint has taken
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     finish_reason: FinishReason | None = None
@@ -81,15 +84,22 @@ class Request:
         assert self.sampling
         self.tokens.append(token)
         self.failed_allocations = 0
+        if self.constraint and self.constrained < self.generated:
+            self.constrain(token)
         detokenizer = self.detokenizer
         text = detokenizer.add(token) if detokenizer and token not in self.stop_tokens else ""
-        if token in self.stop_tokens or (detokenizer and detokenizer.stopped):
+        if token in self.stop_tokens or (detokenizer and detokenizer.stop_string):
             self.finish_reason = "stop"
         elif self.generated >= self.sampling.max_new_tokens:
             self.finish_reason = "length"
         if self.finish_reason and detokenizer:
             text += detokenizer.end()
         return text
+
+    def constrain(self, token: int) -> None:
+        assert self.constraint
+        self.constraint.advance(token)
+        self.constrained += 1
 
 
 class Chunk(NamedTuple):
@@ -121,3 +131,4 @@ class Event(NamedTuple):
     position: int = 0
     error: BaseException | None = None
     logprobs: Logprobs | None = None
+    prompt_logprobs: Sequence[Logprobs] = ()  # with `scores_prompt`: of the tokens after `position`

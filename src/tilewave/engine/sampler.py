@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tilewave.engine.grammar import mask_bytes
 from tilewave.engine.penalties import Penalties
 from tilewave.engine.request import Chunk
 from tilewave.ops.prepare import SequenceTable
@@ -51,14 +52,24 @@ class Sampler:
         if len(self._suppressed):
             logits.index_fill_(1, self._suppressed, -torch.inf)
         self.penalties.apply(logits, chunks)
+        if any(chunk.request.logit_bias for chunk in chunks):
+            self._add_biases(logits, logit_rows(chunks))
         sample(logits, settings, out, backend=self._backend)
 
     def forbid(self, logits: Tensor, allowed: Mapping[int, np.ndarray]) -> None:
         """In these rows, leave only the tokens whose bit is set."""
         rows = upload(list(allowed), torch.int64, self._device)
-        bits = upload(np.stack(list(allowed.values())), torch.uint8, self._device)
+        bits = upload(
+            np.stack([mask[: mask_bytes(self._vocabulary)] for mask in allowed.values()]), torch.uint8, self._device
+        )
         each = bits[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=self._device) & 1
         logits[rows] = logits[rows].masked_fill(each.flatten(1)[:, : self._vocabulary] == 0, -torch.inf)
+
+    def _add_biases(self, logits: Tensor, rows: Sequence[LogitRow]) -> None:
+        biases = [row.chunk.request.logit_bias for row in rows]
+        places = upload([(row, token) for row, bias in enumerate(biases) for token in bias], torch.int64, self._device)
+        values = upload([value for bias in biases for value in bias.values()], torch.float32, self._device)
+        logits.index_put_(places.unbind(1), logits[places.unbind(1)] + values)
 
     def _settings(self, row: LogitRow) -> Row:
         options = row.chunk.request.sampling

@@ -122,7 +122,7 @@ class Scheduler:
         """Add the request's next chunk to the plan, if it has one and there is room."""
         if request.row < 0 or not (count := min(request.unscheduled, plan.budget)):
             return
-        if plan.drafts and request.grammar is None and not request.keep_logits:
+        if plan.drafts and request.constraint is None and not request.keep_logits:
             count += min(plan.drafts, request.allowance - 1)
         if not (count := self._reserve(request, count, plan)):
             return

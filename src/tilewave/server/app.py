@@ -1,39 +1,36 @@
-"""The routes, and the process that serves them."""
+"""The routes."""
 
-import signal
-import socket
-import sys
 import time
-from collections.abc import Callable, Mapping
-from functools import lru_cache
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
 from typing import Any
 
 import prometheus_client
-import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 
-from tilewave.model import Model, parts_of
+from tilewave import __version__
+from tilewave.server.apis import messages, responses, tokens
+from tilewave.server.apis.api import Json
+from tilewave.server.apis.chat import ChatCompletions
+from tilewave.server.apis.completions import Completions
 from tilewave.server.errors import HttpError
-from tilewave.server.exchange import Exchange, Service
+from tilewave.server.exchange import Exchange, Handler, Service
 from tilewave.server.guard import Access, Guard
-from tilewave.server.metrics import Metrics
-from tilewave.server.prompts import Prompts
-from tilewave.server.relay import Relay
-from tilewave.server.schemas import Chat, Completion
+from tilewave.server.log import RequestLog
+from tilewave.server.transport import refusal
 
-_SHUTDOWN_SECONDS = 600  # for replies under way to finish
-_SWITCH_SECONDS = 2e-4  # the engine waits this long for the GIL after each call into PyTorch; Python's own is 5 ms
-
-
-def service(model: Model, name: str, most_requests: int, sampling: Mapping[str, Any]) -> Service:
-    """`sampling` takes the place of the defaults in the model's files."""
-    driver, requester = parts_of(model)
-    spell = lru_cache(2**16)(lambda token: requester.tokenizer.continuation([token]))
-    return Service(
-        name, Prompts(model, requester, sampling), spell, Relay(driver), Metrics(driver.engine), most_requests
-    )
+_POSTED: dict[str, Handler] = {
+    "/v1/chat/completions": ChatCompletions,
+    "/v1/completions": Completions,
+    "/v1/responses": responses.Responses,
+    "/v1/responses/input_tokens": responses.input_tokens,
+    "/v1/messages": messages.Messages,
+    "/v1/messages/count_tokens": messages.count_tokens,
+    "/tokenize": tokens.tokenize,
+    "/detokenize": tokens.detokenize,
+}
 
 
 def application(service: Service, access: Access) -> FastAPI:
@@ -41,33 +38,35 @@ def application(service: Service, access: Access) -> FastAPI:
     app.add_middleware(Guard, access=access)
     if access.origins:
         app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
-    context = service.relay.driver.engine.runner.limits.context
-    card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "tilewave"}
-    card["max_model_len"] = context
+    app.add_middleware(RequestLog)
+    card, properties = _card(service), _properties(service)
+    for path, handler in _POSTED.items():
+        app.router.add_route(path, _endpoint(service, handler), ["POST"])
 
     @app.exception_handler(HTTPException)
-    async def no_route(_: Request, error: HTTPException) -> Response:
-        return HttpError(error.status_code, error.detail).response()
-
-    @app.post("/v1/chat/completions")
-    async def chat() -> Response:
-        return Exchange(service, Chat)
-
-    @app.post("/v1/completions")
-    async def complete() -> Response:
-        return Exchange(service, Completion)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        return refusal(request.scope, HttpError(error.status_code, error.detail))
 
     @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [card]}
+    async def models() -> Json:
+        return {"object": "list", "data": [card], "has_more": False, "first_id": service.name, "last_id": service.name}
 
     @app.get("/v1/models/{name:path}")
-    async def one_model(name: str) -> Any:
-        return card if name == service.name else HttpError(404, "no such model", code="model_not_found").response()
+    async def one_model(request: Request, name: str) -> Any:
+        return (
+            card
+            if name == service.name
+            else refusal(request.scope, HttpError(404, "no such model", code="model_not_found"))
+        )
+
+    @app.get("/props")
+    async def props() -> Json:
+        return properties
 
     @app.get("/health")
-    async def health() -> Any:
-        return HttpError(503, "the engine has failed").response() if service.relay.driver.failure else {"status": "ok"}
+    async def health(request: Request) -> Any:
+        has_failed = service.relay.driver.failure
+        return refusal(request.scope, HttpError(503, "the engine has failed")) if has_failed else {"status": "ok"}
 
     @app.get("/metrics")
     async def metrics() -> Response:
@@ -77,21 +76,29 @@ def application(service: Service, access: Access) -> FastAPI:
     return app
 
 
-def serve(service: Service, access: Access, listener: socket.socket, announce: Callable[[], None]) -> None:
-    """Until SIGTERM or Ctrl-C, and then until the replies under way have finished."""
-    config = uvicorn.Config(
-        application(service, access),
-        log_level="warning",
-        access_log=False,
-        server_header=False,
-        ws="none",
-        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
-    )
-    server = uvicorn.Server(config)
-    for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again once it has stopped
-        signal.signal(number, server.handle_exit)
-    sys.setswitchinterval(_SWITCH_SECONDS)
-    listener.listen(config.backlog)
-    with service.relay.driver.in_background():
-        announce()
-        server.run([listener])
+def _endpoint(service: Service, handler: Handler) -> Callable[[Request], Awaitable[Response]]:
+    async def endpoint(_: Request) -> Response:
+        return Exchange(service, handler)
+
+    return endpoint
+
+
+def _card(service: Service) -> Json:
+    """With OpenAI's members and Anthropic's."""
+    card: Json = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "tilewave"}
+    card |= {"type": "model", "display_name": service.name, "created_at": datetime.now(UTC).isoformat()}
+    return card | {"max_model_len": service.jobs.requester.context}
+
+
+def _properties(service: Service) -> Json:
+    """Under llama.cpp's names."""
+    jobs, limits = service.jobs, service.relay.driver.engine.runner.limits
+    sampling = {name.replace("repetition", "repeat"): value for name, value in jobs.sampling.items()}
+    return {
+        "model_alias": service.name,
+        "default_generation_settings": {"n_ctx": limits.context, "params": sampling},
+        "total_slots": limits.sequences,
+        "chat_template": jobs.tokenizer.template.source if jobs.tokenizer.has_text else "",
+        "modalities": {"vision": False, "audio": False},
+        "build_info": f"tilewave {__version__}",
+    }

@@ -1,33 +1,34 @@
-"""One request to generate, from its body to the end of its response."""
+"""One request with a body, from its arrival to the end of its response."""
 
 import asyncio
-import json
 import logging
-import secrets
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from fastapi import Request, Response
-from fastapi.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from tilewave.engine.request import Event
-from tilewave.server.choices import ChatChoice, Piece, TextChoice
+from tilewave.engine import request as engine
+from tilewave.server import log, transport
+from tilewave.server.apis.api import Api, Json, encoded
 from tilewave.server.errors import HttpError
+from tilewave.server.guard import API_KEY
+from tilewave.server.jobs import Jobs
 from tilewave.server.metrics import Metrics
-from tilewave.server.prompts import Job, Prompts
 from tilewave.server.relay import Relay
-from tilewave.server.schemas import Chat, Completion, Generation
+from tilewave.server.replies import Reply, Update, Usage
 
-MAX_BODY_BYTES = 2**23
+T = TypeVar("T")
+Handler = type[Api] | Callable[[Json, Jobs], Json]  # the second for a route that generates nothing
 
-_BODY_SECONDS = 60
-_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+_KEEP_ALIVE_SECONDS = 5
+_WORKERS = 4
 _log = logging.getLogger("tilewave")
 
 
@@ -36,130 +37,150 @@ class Service:
     """What all exchanges share."""
 
     name: str
-    prompts: Prompts
-    spell: Callable[[int], str]
+    jobs: Jobs
     relay: Relay
     metrics: Metrics
     most_requests: int  # running or waiting
     requests: int = 0
+    workers: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(_WORKERS, "tilewave-prompts"))
+    interrupted: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Exchange(Response):
     """It sends its own response, so that it can watch for the client leaving, and refuse until the first token."""
 
-    def __init__(self, service: Service, kind: type[Chat] | type[Completion]) -> None:
+    def __init__(self, service: Service, handler: Handler) -> None:
         super().__init__()
         self._service = service
-        self._kind = kind
+        self._handler = handler
         self._arrival = time.perf_counter()
-        self._streaming = False
+        self._api: Api | None = None
+        self._work: Future[Any] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, outcome = self._service, "left"
+        self._scope, self._stream = scope, transport.EventStream(send)
         service.requests += 1
         try:
             if service.requests > service.most_requests:
                 raise HttpError(429, f"the queue is full, with {service.most_requests} requests under way; try again")
-            body = self._kind.model_validate_json(await _read_body(Request(scope, receive)))
-            answering, leaving = asyncio.ensure_future(self._answer(body, send)), asyncio.ensure_future(receive())
-            try:
-                await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
-                if answering.done():
-                    answering.result()
-                    outcome = "finished"
-            finally:
-                answering.cancel()
-                leaving.cancel()
-        except ClientDisconnect:
-            pass
+            body = await self._unless_interrupted(transport.read_body(Request(scope, receive)))
+            whole = await self._unless_interrupted(self._answer(body), _departure(receive))
+            if whole is not None:
+                await Response(whole, media_type="application/json")(scope, receive, send)
+            outcome = "finished"
+        except (ClientDisconnect, transport.StalledError) as error:
+            log.note(scope, str(error) or "the client left")
         except Exception as error:
             refusal = HttpError.of(error)
             outcome = "failed" if refusal.status >= 500 else "refused"
             if refusal.status == 500:
                 _log.error("a request has failed", exc_info=error)
-            if self._streaming:
-                await self._send_events(send, [refusal.body], is_last=True)
-            else:
-                await refusal.response()(scope, receive, send)
+            await self._refuse(refusal, receive, send)
         finally:
+            if self._work and not self._work.done() and not self._work.cancel():
+                await asyncio.wait([_quiet(self._work)])  # a thread cannot be stopped, so it keeps the request's place
             service.requests -= 1
             service.metrics.requests.labels(outcome).inc()
 
-    async def _answer(self, body: Generation, send: Send) -> None:
-        service, is_chat = self._service, isinstance(body, Chat)
-        prepare: Callable[[Any], Job] = service.prompts.chat if is_chat else service.prompts.completion
-        job = await run_in_threadpool(prepare, body)
-        choices = [
-            ChatChoice(index, service.spell, job.expected) if job.expected else TextChoice(index, service.spell)
-            for index in range(len(job.requests))
-        ]
-        kind = "chat.completion" + ".chunk" * body.stream if is_chat else "text_completion"
-        head = {"id": f"{'chat' * is_chat}cmpl-{secrets.token_hex(12)}", "object": kind, "created": int(time.time())}
-        head["model"] = service.name
+    async def _unless_interrupted(self, work: Coroutine[Any, Any, T], *others: Coroutine[Any, Any, Any]) -> T:
+        """The others end only by raising."""
+        tasks = [asyncio.ensure_future(one) for one in (work, _interruption(self._service.interrupted), *others)]
         try:
-            async with aclosing(self._pieces(job, choices)) as batches:  # type: ignore[type-var]
-                async for pieces in batches:
-                    if body.stream and pieces:
-                        await self._send_events(send, [head | {"choices": [piece]} for piece in pieces])
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            return next(task for task in tasks if task.done()).result()
         finally:
-            usage = self._count(job, choices, body.n)
-        if body.stream:
-            last = [head | {"choices": [], "usage": usage}] if body.stream_options.include_usage else []
-            await self._send_events(send, last, is_last=True)
-        else:
-            whole = json.dumps(head | {"choices": [choice.whole() for choice in choices], "usage": usage}).encode()
-            headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(whole))]
-            await send({"type": "http.response.start", "status": 200, "headers": headers})
-            await send({"type": "http.response.body", "body": whole})
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _pieces(self, job: Job, choices: list[TextChoice]) -> AsyncIterator[list[Piece]]:
-        """A client that reads slowly gets fewer and longer ones."""
-        relay, unfinished = self._service.relay, dict(zip(job.requests, choices, strict=True))
-        with relay.generating(job.requests) as inbox:
-            while unfinished:
-                by_request = defaultdict[Any, list[Event]](list)
-                for event in await inbox.take():
-                    if event.request in unfinished:
+    async def _refuse(self, error: HttpError, receive: Receive, send: Send) -> None:
+        if self._api and self._stream.has_begun:
+            log.note(self._scope, error.reason)
+            with suppress(transport.StalledError):
+                await self._stream.write(self._api.failure_events(error), is_last=True)
+        else:
+            await transport.refusal(self._scope, error)(self._scope, receive, send)
+
+    async def _off_the_loop(self, work: Callable[[], T]) -> T:
+        self._work = self._service.workers.submit(work)
+        return await asyncio.wrap_future(self._work)
+
+    async def _answer(self, body: bytearray) -> bytes | None:
+        """Returns the response, unless it was streamed."""
+        service, handler = self._service, self._handler
+        if not isinstance(handler, type):
+            return await self._off_the_loop(lambda: encoded(handler(transport.parsed(body), service.jobs)))
+
+        def prepare() -> tuple[Api, list[Reply]]:
+            api = handler(transport.parsed(body), service.name, service.jobs)
+            return api, service.jobs.replies(api.query, self._scope[API_KEY])
+
+        api, replies = await self._off_the_loop(prepare)
+        self._api, copies = api, api.query.copies
+        async with aclosing(self._updates(replies, copies)) as batches:
+            if api.query.stream:
+                await self._stream_out(api, replies, batches)
+                return None
+            async for _ in batches:
+                pass
+        if any(reply.scored for reply in replies):
+            return await self._off_the_loop(lambda: encoded(api.whole(replies, Usage.of(replies, copies))))
+        return encoded(api.whole(replies, Usage.of(replies, copies)))
+
+    async def _stream_out(self, api: Api, replies: Sequence[Reply], batches: AsyncGenerator[list[Update]]) -> None:
+        is_first, last_sent = True, time.perf_counter()
+        async for updates in batches:
+            events: list[str] = []
+            if updates and is_first:
+                events, is_first = (
+                    list(api.first_events(Usage.of(replies, api.query.copies)._replace(generated=0))),
+                    False,
+                )
+            events += (event for update in updates for event in api.events(update))
+            if not events and time.perf_counter() - last_sent >= _KEEP_ALIVE_SECONDS:
+                events += api.keep_alive()
+            if await self._stream.write(events):
+                last_sent = time.perf_counter()
+        await self._stream.write(api.last_events(replies, Usage.of(replies, api.query.copies)), is_last=True)
+
+    async def _updates(self, replies: Sequence[Reply], copies: int) -> AsyncGenerator[list[Update]]:
+        """A client that reads slowly gets fewer and longer ones. While nothing happens, empty lists come."""
+        service, unfinished = self._service, {reply.request: reply for reply in replies}
+        submitted, times = time.perf_counter(), list[float]()  # of the first token and of the latest
+        try:
+            with service.relay.generating(list(unfinished)) as inbox:
+                while unfinished:
+                    by_request = defaultdict[engine.Request, list[engine.Event]](list)
+                    for event in await inbox.take(_KEEP_ALIVE_SECONDS):
+                        if event.request not in unfinished:
+                            continue
                         if event.error:
                             raise HttpError.of(event.error)
                         by_request[event.request].append(event)
-                if not any(choice.tokens for choice in choices):
-                    self._service.metrics.first_token.observe(time.perf_counter() - self._arrival)
-                pieces = [unfinished[request].add(events) for request, events in by_request.items()]
-                for request in by_request:
-                    if unfinished[request].finish_reason:
+                        if event.token is not None:
+                            times[1:] = [event.time] if times else [event.time] * 2
+                    updates = [unfinished[request].add(events) for request, events in by_request.items()]
+                    for request in [update.reply.request for update in updates if update.reply.finish]:
                         del unfinished[request]
-                        relay.driver.abort([request])  # if it was the parser that ended it
-                yield [piece for piece in pieces if piece]
-
-    def _count(self, job: Job, choices: list[TextChoice], copies: int) -> dict[str, Any]:
-        prompts = job.requests[::copies]
-        prompt, cached = sum(own.prompt_length for own in prompts), sum(own.cached_tokens or 0 for own in prompts)
-        generated = sum(choice.tokens for choice in choices)
-        for kind, count in (("prompt", prompt), ("cached", cached), ("generated", generated)):
-            self._service.metrics.tokens.labels(kind).inc(count)
-        totals = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
-        return totals | {"prompt_tokens_details": {"cached_tokens": cached}}
-
-    async def _send_events(self, send: Send, events: list[dict[str, Any]], is_last: bool = False) -> None:
-        if not self._streaming:
-            self._streaming = True
-            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        text = "".join(f"data: {line}\n\n" for line in [*map(json.dumps, events), *["[DONE]"] * is_last])
-        await send({"type": "http.response.body", "body": text.encode(), "more_body": not is_last})
+                        service.relay.driver.abort([request])  # if it was the parser that ended it
+                    yield updates
+        finally:
+            usage, (first, last) = Usage.of(replies, copies), times or (submitted, submitted)
+            service.metrics.count(usage, first - self._arrival if times else None)
+            log.note_speeds(self._scope, usage, first - submitted, last - first)
 
 
-async def _read_body(request: Request) -> bytearray:
-    too_large = HttpError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(_BODY_SECONDS):
-            async for part in request.stream():
-                body += part
-                if len(body) > MAX_BODY_BYTES:
-                    raise too_large
-    except TimeoutError:
-        raise HttpError(408, f"the body did not arrive within {_BODY_SECONDS} seconds") from None
-    return body
+async def _departure(receive: Receive) -> None:
+    await receive()
+    raise ClientDisconnect
+
+
+async def _interruption(interrupted: asyncio.Event) -> None:
+    await interrupted.wait()
+    raise HttpError(503, "the server is shutting down")
+
+
+def _quiet(work: Future[Any]) -> "asyncio.Future[Any]":
+    """Nobody waits for its result or its error."""
+    return asyncio.gather(asyncio.wrap_future(work), return_exceptions=True)

@@ -3,6 +3,7 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from tilewave.engine.core import Engine
+from tilewave.server.replies import Usage
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
@@ -26,3 +27,9 @@ class Metrics:
             ("pages_in_use", "Pages and states of the KV cache that sequences hold.", lambda: engine.blocks_in_use),
         ):
             Gauge(f"tilewave_{name}", meaning, registry=registry).set_function(value)
+
+    def count(self, usage: Usage, first_token_seconds: float | None) -> None:
+        for kind, count in usage._asdict().items():
+            self.tokens.labels(kind).inc(count)
+        if first_token_seconds is not None:
+            self.first_token.observe(first_token_seconds)

@@ -25,8 +25,11 @@ class Inbox:
         self._events.append(event)
         self._filled.set()
 
-    async def take(self) -> list[Event]:
+    async def take(self, seconds: float) -> list[Event]:
+        """It gives none if that long passes first."""
+        timer = self.loop.call_later(seconds, self._filled.set)
         await self._filled.wait()
+        timer.cancel()
         self._filled.clear()
         events, self._events = self._events, []
         return events

@@ -1,122 +1,166 @@
-"""Tells a chat's reply, as it comes, into thinking, answer and calls."""
+"""A reply as blocks of reasoning, text and tool calls. Every API writes its response from these."""
 
-import json
-import re
 import secrets
 import string
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
-from transformers.utils.chat_parsing import ResponseParser
+from tilewave.chat.parser import ReplyParser
+from tilewave.chat.parts import CallArguments, CallBegun, CallEnded, Part, Reasoning, Text
+from tilewave.engine.request import Event, Logprobs, Request
 
-from tilewave.server.dialects import Call, Dialect, Region, Tools, template
+Finish = Literal["stop", "length", "tool_calls"]
 
-Delta = dict[str, Any]  # as in OpenAI's chunks
-
-_ID_LENGTH = 9  # Mistral's templates refuse any other, and anything but letters and digits
-
-
-class Expected(NamedTuple):
-    """What is known of a reply before it begins."""
-
-    dialect: Dialect
-    tools: Tools  # that it may call
-    opening: str = ""  # the prompt's end, if that opens the thinking or the answer
-    forced: Tools | None = None  # its answer is the arguments of this one tool, or {the name of one of these: them}
-    one_call: bool = False
+_ID_LENGTH = 9  # Mistral's models know no other, and only letters and digits
 
 
-class ReplyParser:
-    """Whitespace beside a mark is dropped. A call comes whole, and one that cannot be read comes as text."""
+@dataclass(eq=False)
+class Block:
+    kind: Literal["reasoning", "text", "call"]
+    index: int
+    name: str = ""  # of the tool
+    text: str = ""  # for a call, its arguments as JSON
+    is_complete: bool = True  # a streamed call is not, if it broke off
 
-    def __init__(self, expected: Expected) -> None:
-        dialect = expected.dialect
-        thinking = {"open_pattern": rf"\A\s*{re.escape(dialect.think[0])}", "close": dialect.think[1]}
-        regions: dict[str, Region] = (dialect.regions or {"reasoning": thinking}) | {"content": {}}
-        if expected.tools and not expected.forced:
-            regions["call"] = dialect.call
-        self._expected = expected
-        self._parser = ResponseParser(template({name: own | {"content": "text"} for name, own in regions.items()}), "")
-        self._space = ""  # held back, in case a mark follows
-        self._after_mark = False
-        self._body = ""  # of a call
-        self.calls = 0
-        self.feed(expected.opening)
+    def __post_init__(self) -> None:
+        self.id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))
+
+
+class Change(NamedTuple):
+    block: Block
+    what: Literal["opened", "grew", "closed"]
+    text: str = ""
+
+
+class Scored(NamedTuple):
+    token: int
+    logprobs: Logprobs | None  # a prompt's first token has none
+
+
+class Update(NamedTuple):
+    """What some of the engine's events have added to a reply."""
+
+    reply: "Reply"
+    changes: list[Change]
+    scored: list[Scored]
+
+
+class Reply:
+    def __init__(
+        self, index: int, request: Request, parser: ReplyParser | None, echo: str = "", is_empty: bool = False
+    ) -> None:
+        """With `is_empty`, only the prompt is wanted, and the one token that the engine gives is dropped."""
+        self.index = index
+        self.request = request
+        self.blocks: list[Block] = []
+        self.scored: list[Scored] = []
+        self.tokens = 0
+        self.reasoning_tokens = 0
+        self.finish: Finish | None = None
+        self._parser = parser
+        self._unsent: list[Part] = [Text(echo)] if echo else []
+        self._is_empty = is_empty
+        self._open: Block | None = None
 
     @property
-    def is_done(self) -> bool:
-        return self._expected.one_call and self.calls > 0
+    def stop_string(self) -> str | None:
+        detokenizer = self.request.detokenizer
+        return detokenizer.stop_string if detokenizer and self.finish == "stop" else None
 
-    def feed(self, text: str) -> Delta:
-        return self._delta(self._parser.feed(text), is_cut=False)
+    def text_of(self, kind: str) -> str:
+        return "".join(block.text for block in self.blocks if block.kind == kind)
 
-    def end(self, is_cut: bool) -> Delta:
-        delta = self._delta(self._parser.finalize()[1], is_cut)
-        if self._expected.forced:
-            self._add_calls(delta, is_cut)
-        elif self._space:
-            merge(delta, {"content": self._space})
-        return delta
-
-    def _delta(self, events: list[dict[str, Any]], is_cut: bool) -> Delta:
-        delta: Delta = {}
+    def add(self, events: Sequence[Event]) -> Update:
+        already = len(self.scored)
         for event in events:
-            region = event["field"]
-            if self.is_done:
-                break
-            if event["type"] != "region_chunk":
-                if region != "content":
-                    self._space, self._after_mark = "", True
-                if region == "call" and event["type"] == "region_close":
-                    self._add_calls(delta, is_cut)
-            elif region == "call" or (self._expected.forced and region != "reasoning"):
-                self._body += event["text"]
-            else:
-                self._add_text(delta, "reasoning_content" if region == "reasoning" else "content", event["text"])
-        return delta
+            self._score(event)
+        sampled = [] if self._is_empty else [event for event in events if event.token is not None]
+        parts, self._unsent = self._unsent, []
+        parts += self._parts(sampled)
+        if reason := events[-1].finish_reason:
+            self.finish = "length" if reason == "length" or self._is_empty else "stop"
+        if self._parser:
+            parts += self._end_if_over(self._parser)
+        changes = [change for part in parts for change in self._apply(part)]
+        return Update(self, [*changes, *self._close()] if self.finish else changes, self.scored[already:])
 
-    def _add_text(self, delta: Delta, key: str, new: str) -> None:
-        text = self._space + (new.lstrip() if self._after_mark else new)
-        shown = text.rstrip()
-        self._space = text[len(shown) :]
-        if shown:
-            self._after_mark = False
-            merge(delta, {key: shown})
+    def _score(self, event: Event) -> None:
+        request = self.request
+        if request.scores_prompt and not self.scored:
+            self.scored.append(Scored(request.tokens[0], None))
+        for position, logprobs in enumerate(event.prompt_logprobs, event.position + 1):
+            if position == len(self.scored):  # a request that was preempted gives some twice
+                self.scored.append(Scored(request.tokens[position], logprobs))
+        # Those who score a prompt drop the last entry, so there it must be the sampled token's.
+        is_shown = not self._is_empty and (request.scores_prompt or event.token not in request.stop_tokens)
+        if event.logprobs and event.token is not None and is_shown:
+            self.scored.append(Scored(event.token, event.logprobs))
 
-    def _add_calls(self, delta: Delta, is_cut: bool) -> None:
-        body, self._body = self._body, ""
-        if calls := [] if is_cut else self._read(body):
-            for name, arguments in calls[: 1 if self._expected.one_call else None]:
-                function = {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)}
-                merge(
-                    delta,
-                    {"tool_calls": [{"index": self.calls, "id": _id(), "type": "function", "function": function}]},
-                )
-                self.calls += 1
-        elif self._expected.forced:
-            merge(delta, {"content": body})
+    def _parts(self, events: Sequence[Event]) -> list[Part]:
+        """Neighbours of one kind are joined."""
+        parts: list[Part] = []
+        for event in events:
+            self.tokens += 1
+            for part in self._parser.feed(event.text) if self._parser else [Text(event.text)] if event.text else []:
+                if isinstance(part, Reasoning):
+                    self.reasoning_tokens = self.tokens
+                if (
+                    parts
+                    and isinstance(part, Text | Reasoning | CallArguments)
+                    and isinstance(last := parts[-1], type(part))
+                ):
+                    parts[-1] = type(part)(last.text + part.text)
+                else:
+                    parts.append(part)
+        return parts
+
+    def _end_if_over(self, parser: ReplyParser) -> list[Part]:
+        parts = []
+        if parser.is_done:
+            self.finish = "stop"
+        elif self.finish:
+            parts += parser.end(is_cut=self.finish == "length" or self.stop_string is not None)
+        if self.finish and parser.has_abandoned_call:
+            self.finish = "length"
+        elif self.finish == "stop" and parser.calls:
+            self.finish = "tool_calls"
+        return parts
+
+    def _apply(self, part: Part) -> Iterator[Change]:
+        if isinstance(part, CallEnded):
+            assert self._open
+            self._open.is_complete = part.is_complete
+            yield from self._close()
+        elif isinstance(part, CallBegun):
+            yield from self._begin(Block("call", len(self.blocks), part.name))
         else:
-            dialect = self._expected.dialect
-            merge(delta, {"content": dialect.call.get("open", dialect.call_opening) + body})
+            kind: Literal["reasoning", "text"] = "reasoning" if isinstance(part, Reasoning) else "text"
+            if not isinstance(part, CallArguments) and not (self._open and self._open.kind == kind):
+                yield from self._begin(Block(kind, len(self.blocks)))
+            assert self._open
+            self._open.text += part.text
+            yield Change(self._open, "grew", part.text)
 
-    def _read(self, body: str) -> list[Call]:
-        expected = self._expected
-        try:
-            if not expected.forced:
-                calls = expected.dialect.read(body, expected.tools)
-            elif len(expected.forced) == 1:
-                calls = [(expected.forced[0]["function"]["name"], json.loads(body))]
-            else:
-                calls = list(json.loads(body).items())
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            return []
-        return calls if all(isinstance(name, str) and isinstance(own, dict) for name, own in calls) else []
+    def _begin(self, block: Block) -> Iterator[Change]:
+        yield from self._close()
+        self.blocks.append(block)
+        self._open = block
+        yield Change(block, "opened")
 
-
-def merge(whole: Delta, more: Delta) -> Delta:
-    for key, value in more.items():
-        whole[key] = whole[key] + value if key in whole else value
-    return whole
+    def _close(self) -> Iterator[Change]:
+        if block := self._open:
+            self._open = None
+            yield Change(block, "closed")
 
 
-def _id() -> str:
-    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))
+class Usage(NamedTuple):
+    prompt: int = 0  # tokens
+    cached: int = 0  # among those
+    generated: int = 0
+
+    @classmethod
+    def of(cls, replies: Sequence[Reply], copies: int) -> "Usage":
+        prompts = [reply.request for reply in replies[::copies]]
+        cached = sum(request.cached_tokens or 0 for request in prompts)
+        return cls(sum(request.prompt_length for request in prompts), cached, sum(reply.tokens for reply in replies))
