@@ -24,7 +24,7 @@ class QueuedStep:
         self.tokens = sum(chunk.end - chunk.start - chunk.drafts for chunk in chunks)
         self.has_prompt = self.tokens > len(chunks)
         self.is_typical = True  # whether its time says something about later steps
-        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._device = device
         self._started: Any = self._mark() if self.has_prompt else None
         self._ended: Any = None
 
@@ -33,13 +33,13 @@ class QueuedStep:
         self._ended = self._mark()
 
     def wait(self) -> None:
-        if self._stream is not None:
+        if isinstance(self._ended, torch.cuda.Event):
             self._ended.synchronize()
 
     def seconds(self) -> float:
         """Of a step with a prompt."""
         started, ended = self._started, self._ended
-        return ended - started if self._stream is None else started.elapsed_time(ended) / 1000
+        return ended - started if isinstance(ended, float) else started.elapsed_time(ended) / 1000
 
     def new_tokens(self) -> dict[Request, tuple[int, list[int]]]:
         """For each request that sampled: its first row of logits, and its tokens that stand."""
@@ -55,6 +55,6 @@ class QueuedStep:
         return by_request
 
     def _mark(self) -> torch.cuda.Event | float:
-        if self._stream is None:
+        if self._device.type != "cuda":
             return time.perf_counter()
-        return self._stream.record_event(torch.cuda.Event(enable_timing=self.has_prompt))
+        return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=self.has_prompt))

@@ -75,7 +75,9 @@ def capture(runner: NativeRunner, may_shorten: bool) -> None:
         runner.limits = replace(limits, step_tokens=tokens, sequences=min(limits.sequences, tokens))
     runner.settle()
     with memory.allocating("a step", 0, runner.device, "use a smaller model, or fewer step_tokens (-ub)"):
-        runner.capture({runner.shape(size) for size in [largest(limits), *of_one_sequence(limits)]})
+        # A short first prompt has a narrower CUDA graph too, which waits for its first use.
+        sizes = (size for size in of_one_sequence(limits) if size.query_len or size.keys > buckets.NARROW_KEYS)
+        runner.capture({runner.shape(size) for size in [largest(limits), *sizes]})
 
 
 def begin_importing_triton() -> None:
