@@ -8,6 +8,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tilewave.engine.core import Engine
+from tilewave.engine.drafting.planner import Planner
 from tilewave.engine.limits import Limits
 from tilewave.engine.native_runner import NativeRunner
 from tilewave.engine.request import Request
@@ -111,13 +112,26 @@ def reciter(path, script, *, pre=None, template=None, extra=(), controls=(), gai
     return path
 
 
-def engine_of(model, *, pads=False, runs_ahead=False, plain_attention=False, prefix_cache=True, drafter=None, **limits):
+def engine_of(
+    model,
+    *,
+    pads=False,
+    runs_ahead=False,
+    plain_attention=False,
+    prefix_cache=True,
+    drafter=None,
+    draft_tokens=None,
+    **limits,
+):
     """Another engine on a model's weights. On a GPU it always pads and runs ahead."""
     format = replace(model._runner.format, plain_attention=plain_attention)
     runner = NativeRunner(model._runner.decoder, format, Limits(model.context, **limits))
     runner.pads |= pads
     runner.runs_ahead |= runs_ahead
-    return Engine(runner, prefix_cache=prefix_cache, drafter=drafter)
+    planner = runner.planner(draft_tokens, looks_up=True)
+    if drafter:
+        planner = Planner([drafter(runner.table)], None, fixed=runner.limits.drafts, has_graphs=False)
+    return Engine(runner, prefix_cache=prefix_cache, planner=planner)
 
 
 def greedy(tokens, count, **fields):

@@ -37,6 +37,8 @@ class Statistics:
     generated_tokens: int = 0  # those fed back: the first token of a reply comes with the prompt
     generation_seconds: float = 0.0
     warm_up_seconds: float = 0.0  # growing the KV cache, compiling kernels and capturing CUDA graphs
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of those
     context_full: bool = False
     finish_reasons: list[FinishReason | None] = field(default_factory=list)  # one for each prompt
 
@@ -199,6 +201,8 @@ class Model:
                     statistics.context_full |= event.finish_reason == "length" and request.generated < budget
                     yield event
         finally:
+            statistics.drafted_tokens = sum(request.drafted_tokens for request in requests)
+            statistics.accepted_tokens = sum(request.accepted_tokens for request in requests)
             statistics.finish_reasons = [reason or "abort" for reason in statistics.finish_reasons]
 
 

@@ -5,6 +5,7 @@ import random
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from tiny import alone, engine_of, greedy
 
 import tilewave as tw
 from tilewave.engine import pacing
+from tilewave.engine.drafting.drafter import Offer
 from tilewave.engine.kv_cache import budget, buffers, stores
 from tilewave.engine.kv_cache.memory import CacheMemory
 from tilewave.engine.native_runner import NativeRunner
@@ -33,10 +35,14 @@ def random_request(source, stems):
 class FallibleDrafter:
     """It knows every right reply, and spoils about a quarter of its guesses."""
 
-    def __init__(self, source, replies):
-        self._source, self._replies = source, replies
+    def __init__(self, source, replies, table):
+        self._source, self._replies, self._table = source, replies, table
 
-    def propose(self, chunks, table):
+    def offer(self, request):
+        return Offer("test", 0.75, 99)
+
+    def propose(self, chunks):
+        table = self._table
         for chunk in chunks:
             row, count = chunk.request.row, table.next_tokens.shape[1] - 1
             right = (self._replies[chunk.request][int(table.computed[row]) + 1 :] + [0] * count)[:count]
@@ -91,7 +97,7 @@ def test_random_arrivals_aborts_drafts_and_failures_in_too_little_memory(each_la
     )
     monkeypatch.setattr(NativeRunner, "cache_bytes", lambda self: room)
     limits = {"step_tokens": source.choice([8, 24, 64]), "sequences": 5, "cache_ram": 0 if seed in (0, 3) else 3 * room}
-    drafter = FallibleDrafter(source, replies) if drafts else None
+    drafter = partial(FallibleDrafter, source, replies) if drafts else None
     engine = engine_of(
         each_layout, runs_ahead=seed % 2 == 1, pads=seed % 3 == 1, drafter=drafter, drafts=drafts, **limits
     )

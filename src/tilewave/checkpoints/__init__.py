@@ -13,7 +13,7 @@ from tilewave.checkpoints.safetensors import SafetensorsCheckpoint
 from tilewave.errors import InvalidTypeError
 
 
-def find(source: object, mmap: bool | None = None) -> Checkpoint:
+def find(source: object, mmap: bool | None = None, *, is_draft: bool = False) -> Checkpoint:
     """Open a GGUF file, a folder, a Hugging Face id or `random:MODEL`. No weight is read yet."""
     if not isinstance(source, str | os.PathLike):
         raise InvalidTypeError(f"source is {type(source).__name__}; it must be a path or a Hugging Face id")
@@ -25,11 +25,26 @@ def find(source: object, mmap: bool | None = None) -> Checkpoint:
     if os.path.isdir(path):  # noqa: PTH112
         return SafetensorsCheckpoint(name, Path(path))
     if os.path.exists(path) or name.lower().endswith(".gguf"):  # noqa: PTH110
-        return GgufCheckpoint(Path(path), mmap)
+        return GgufCheckpoint(Path(path), mmap, is_draft=is_draft)
     if name.startswith("random:"):
         return RandomCheckpoint(name)
     identifier, colon, quant = name.partition(":")
     repository = hub.Repository(identifier)
     if colon or repository.has_only_gguf:
-        return GgufCheckpoint(repository.gguf_file(quant if colon else None), mmap)
+        return GgufCheckpoint(
+            repository.gguf_file(quant if colon else None), mmap, is_draft=is_draft, repository=repository
+        )
     return SafetensorsCheckpoint(name, repository)
+
+
+def draft_beside(model: Checkpoint, mmap: bool | None) -> Checkpoint | None:
+    """The draft in a GGUF file's repository, or the one of its name in its folder."""
+    if not isinstance(model, GgufCheckpoint):
+        return None
+    if model.repository:
+        path = model.repository.draft_file(model.path)
+    else:
+        names = (path.name for path in model.path.parent.glob("*.gguf"))
+        name = hub.chosen_draft(model.path.name, [name for name in names if hub.is_draft_of(name, model.path.name)])
+        path = model.path.with_name(name) if name else None
+    return find(path, mmap, is_draft=True) if path else None

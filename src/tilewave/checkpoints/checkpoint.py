@@ -41,6 +41,7 @@ class Checkpoint(ABC):
     settings: Mapping[str, Any]  # as in config.json
     settings_file: str  # for messages
     is_gguf = False
+    invents_prediction_block = False  # whether it makes up one, as it does its other tensors
     has_weight_scales = False  # whether a weight may have a factor of its own beside it
     assumed: Mapping[str, Any] = MappingProxyType({})  # an architecture's defaults for the settings
 

@@ -15,6 +15,8 @@ _BRIEF_SECONDS = 1.5  # to wait for the hub, if the model was fetched before
 _PATIENT_SECONDS = 60
 
 _COMPANION = re.compile("mmproj|(?:mtp|dflash|eagle3|dspark)-")  # a projector or a draft model
+_DRAFT = re.compile("(?:mtp|dflash)-")
+_QUANT = re.compile(r"(?i)[-.](?:UD-)?((?:[IT]?Q|B?F|MXFP|NVFP)\d\w*)(?:-\d{5}-of-\d{5})?\.gguf$")
 _GGUF = re.compile(r"(.+?)(?:-\d{5}-of-\d{5})?\.gguf")
 
 
@@ -64,6 +66,14 @@ class Repository:
         wanted = quant or " or ".join(USUAL_QUANTS)
         raise ModelError(f"{self.name} has no GGUF file whose name ends in {wanted}; it has {known}")
 
+    def draft_file(self, model: Path) -> Path | None:
+        """Fetch the draft for one of its GGUF files, if it has one."""
+        name = max((name for name in self.files if model.as_posix().endswith(f"/{name}")), key=len)
+        if (draft := chosen_draft(name, self.files)) is None:
+            return None
+        shards = _all_shards(draft)
+        return self.download(shards, []) / shards[0]
+
     def _ask_the_hub(self) -> None:
         try:
             self.files, self._cached = self._listing.result(_PATIENT_SECONDS), None
@@ -82,6 +92,36 @@ class Repository:
     def _not_served(self, cause: object) -> ModelError:
         reason = " ".join(str(cause).split())[:1000] or type(cause).__name__  # a gate's terms come last
         return ModelError(f"{self.name!r} is not a folder, and Hugging Face did not serve it: {reason}")
+
+
+def chosen_draft(model: str, files: list[str]) -> str | None:
+    """In the model's folder or above, or in one called MTP. The deepest wins, and then the nearest quantization."""
+    folders, quant = PurePosixPath(model).parents, _quant(model)
+
+    def distance(name: str) -> tuple[object, ...]:
+        depth, bits = len(PurePosixPath(name).parts), abs(_bits(_quant(name)) - _bits(quant))
+        return "mtp-" not in PurePosixPath(name).name, -depth, _quant(name) != quant, bits, name
+
+    paths = (PurePosixPath(name) for name in files if _GGUF.fullmatch(name))
+    drafts = (
+        path for path in paths if _DRAFT.search(path.name) and (path.parent in folders or path.parent.name == "MTP")
+    )
+    return min(map(str, drafts), key=distance, default=None)
+
+
+def is_draft_of(name: str, model: str) -> bool:
+    def stem(file: str) -> str:
+        return _QUANT.sub("", file).removesuffix(".gguf").lower()
+
+    return bool(_DRAFT.search(name)) and stem(_DRAFT.sub("", name)) == stem(model)
+
+
+def _quant(name: str) -> str:
+    return found[1].upper() if (found := _QUANT.search(name)) else ""
+
+
+def _bits(quant: str) -> int:
+    return int(found[0]) if (found := re.search(r"\d+", quant)) else 16
 
 
 def _begin_listing(name: str) -> Future[list[str]]:

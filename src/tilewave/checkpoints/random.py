@@ -34,6 +34,7 @@ class RandomCheckpoint(Checkpoint):
         self.settings_file = source
         self.settings = MODELS[name] | {"max_position_embeddings": 2**17}
         self.settings["dtype"] = "bfloat16" if self._type == "bf16" else "float16"
+        self.invents_prediction_block = "num_nextn_predict_layers" in self.settings
         self._asked: dict[str, TensorInfo] = {}
 
     @property

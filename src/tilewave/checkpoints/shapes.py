@@ -29,12 +29,16 @@ MODELS = {
     "qwen3.5-35b-a3b": _model(
         "qwen3_5_moe_text", 248320, 2048, 40, (16, 2), **_experts(256, 8, 512), shared_expert_intermediate_size=512,
         head_dim=256, linear_num_key_heads=16, linear_num_value_heads=32, linear_key_head_dim=128,
-        linear_value_head_dim=128,
+        linear_value_head_dim=128, num_nextn_predict_layers=1,
+    ),
+    "qwen3.5-27b": _model(
+        "qwen3_5_text", 248320, 5120, 64, (24, 4), intermediate_size=17408, head_dim=256, linear_num_key_heads=16,
+        linear_num_value_heads=48, linear_key_head_dim=128, linear_value_head_dim=128, num_nextn_predict_layers=1,
     ),
     "glm-4.7-flash": _model(
         "glm4_moe_lite", 154880, 2048, 47, (20, 20), **_experts(64, 4, 1536), intermediate_size=10240,
         n_shared_experts=1, first_k_dense_replace=1, routed_scaling_factor=1.8, q_lora_rank=768, kv_lora_rank=512,
-        qk_nope_head_dim=192, qk_rope_head_dim=64, v_head_dim=256,
+        qk_nope_head_dim=192, qk_rope_head_dim=64, v_head_dim=256, num_nextn_predict_layers=1,
     ),
     "gemma-4-26b-a4b": _model(
         "gemma4_text", 262144, 2816, 30, (16, 8), **_experts(128, 8, 704), enable_moe_block=True,

@@ -137,11 +137,15 @@ class WeightLoader:
 
     def report_the_rest(self) -> None:
         """After the architecture has taken its part: refuse what could change the logits, and mention the rest."""
+        if settings := self.checkpoint.unused_settings():
+            cause = f"has a setting that tilewave cannot apply: {settings[0]!r:.80}"
+            raise ModelError(f"{self.checkpoint.description} {cause}")
+        self.report_unused_tensors()
+
+    def report_unused_tensors(self) -> None:
         description = self.checkpoint.description
         skipped, rest = tuple(self._skipped), self.checkpoint.tensors.keys() - self._asked
         unused = sorted(name for name in rest if not name.endswith(_DERIVED) and not name.startswith(skipped))
-        if settings := self.checkpoint.unused_settings():
-            raise ModelError(f"{description} has a setting that tilewave cannot apply: {settings[0]!r:.80}")
         if unused and self.checkpoint.is_gguf:  # which holds only what its model computes with
             raise ModelError(f"{description} has a tensor that tilewave cannot use: {unused[0]!r:.80}")
         check_unused(description, unused, self._asked)
@@ -211,4 +215,4 @@ def check_unused(description: str, unused: list[str], used: Collection[str]) -> 
         listed = ", ".join(f"{name:.80}" for name in unused[:3]) + (
             f" and {len(unused) - 3} more" if unused[3:] else ""
         )
-        warnings.warn(f"the model does not use these parts of {description}: {listed}", IgnoredWarning, stacklevel=5)
+        warnings.warn(f"the model does not use these parts of {description}: {listed}", IgnoredWarning, stacklevel=6)

@@ -44,6 +44,10 @@ def command(
     mmaps: Annotated[
         Lists, Option("-lm", "--load-mode", "-mmp", "--mmap", help="mmap or 1, but none or 0 on ROCm.")
     ] = None,
+    imposed: Annotated[
+        float | None, Option("--spec-synth-len", help="Draft, and impose this mean of tokens a step.")
+    ] = None,
+    draft_tokens: flags.DraftTokens = None,
     repetitions: Annotated[int, Option("-r", "--repetitions", min=1)] = 5,
     no_warmup: Annotated[bool, Option("--no-warmup")] = False,
     output: Annotated[Output, Option("-o", "--output")] = Output.md,
@@ -52,7 +56,9 @@ def command(
     sizes = [(count, 0) for count in numbers_of("-p", prompts, 512) if count]
     sizes += [(0, count) for count in numbers_of("-n", generated, 128) if count] + [_pair(text) for text in both or []]
     axes: list[list[Any]] = [numbers_of("-b", batches, 2048, least=1), numbers_of("-ub", ubatches, 512, least=1)]
-    options = where.options()
+    if (draft_tokens and imposed is None) or (both and imposed is not None):
+        raise InvalidValueError("--spec-draft-n-max needs --spec-synth-len, and that cannot go with -pg")
+    options = where.options(draft_tokens=draft_tokens)
     import torch
 
     from tilewave.layers.cache import cache_format, float_type
@@ -70,7 +76,7 @@ def command(
 
     def rows() -> Iterator[Row]:
         for name, mmap in product(items_of(models), _switches("-lm", mmaps, not torch.version.hip, ("none", "mmap"))):
-            bench = Bench(name, replace(options, mmap=mmap), tests)
+            bench = Bench(name, replace(options, mmap=mmap), tests, imposed)
             for number, test in enumerate(tests, 1):
                 note(f"{name}: {test_name(vars(test))} ({number}/{len(tests)})")
                 row = bench.run(test, repetitions, not no_warmup)

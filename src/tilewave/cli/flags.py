@@ -33,12 +33,23 @@ class FlashAttention(StrEnum):
     one = "1"
 
 
+class DraftType(StrEnum):
+    none = "none"
+    mtp = "draft-mtp"
+    simple = "draft-simple"
+    dflash = "draft-dflash"
+    ngram = "ngram-simple"
+
+
 MODEL = ("-m", "--model", "-hf", "--hf-repo")
 
 Source = Annotated[str, Option(*MODEL, help="A GGUF file, a folder, or a Hugging Face id[:quant].")]
 KFormat = Annotated[str | None, Option("-ctk", "--cache-type-k", help="The KV cache's format, such as q8_0 or q4_0.")]
 VFormat = Annotated[str | None, Option("-ctv", "--cache-type-v", help="The KV cache's format, such as q8_0 or q4_0.")]
 Threads = Annotated[int | None, Option("-t", "--threads", min=1, help="CPU threads.")]
+DraftTokens = Annotated[
+    int | None, Option("--spec-draft-n-max", min=1, max=15, help="A fixed length of draft; by default it adapts.")
+]
 Flash = Annotated[FlashAttention, Option("-fa", "--flash-attn", help="It is always on.")]
 
 _MIB = 2**20
@@ -83,6 +94,13 @@ class LoadFlags(DeviceFlags):
     cache_ram: Annotated[
         int | None, Option("-cram", "--cache-ram", min=-1, help="MiB of host memory for idle prompts; -1 for no limit.")
     ] = None
+    draft_type: Annotated[DraftType | None, Option("--spec-type", help="By default the model's draft and lookup.")] = (
+        None
+    )
+    draft_model: Annotated[
+        str | None, Option("-md", "--model-draft", "-hfd", help="A smaller model, or a draft made for this one.")
+    ] = None
+    draft_tokens: DraftTokens = None
     threads: Threads = None
     load_mode: Annotated[
         LoadMode, Option("-lm", "--load-mode", help="none reads a GGUF file; the default on ROCm.")
@@ -102,9 +120,19 @@ class LoadFlags(DeviceFlags):
             v_format=self.v_format,
             gpu_memory=self.gpu_memory,
             cache_ram=sys.maxsize if self.cache_ram == -1 else self.cache_ram and self.cache_ram * _MIB,
+            draft=self._draft(),
+            draft_tokens=self.draft_tokens,
             mmap=False if self.no_mmap else mapped,
             **more,
         )
+
+    def _draft(self) -> str | None:
+        kind = self.draft_type
+        if self.draft_model and kind in (DraftType.none, DraftType.ngram):
+            raise InvalidValueError(f"--spec-type {kind} uses no draft model, and -md names one")
+        if not self.draft_model and kind in (DraftType.simple, DraftType.dflash):
+            raise InvalidValueError(f"--spec-type {kind} needs -md")
+        return self.draft_model or {None: "auto", DraftType.mtp: "mtp", DraftType.ngram: "ngram"}.get(kind)
 
 
 @dataclass

@@ -72,9 +72,12 @@ def _summarize(model: "Model", load_seconds: float, calls: list["Statistics"]) -
         return f"{tokens} tokens, {tokens / seconds:.1f} tokens/s" if seconds else "0 tokens"
 
     backend = next((call.backend for call in calls if call.backend), "none")
+    accepted, drafted = total("accepted_tokens"), total("drafted_tokens")
+    drafts = f", {accepted} of {drafted} drafted tokens accepted" if drafted else ""
     note(
         f"load {load_seconds + total('warm_up_seconds'):.2f} s"
         f" | prompt {rate(total('prompt_tokens'), total('prompt_seconds'))}"
         f" | generation {rate(total('generated_tokens'), total('generation_seconds'))}"
+        f"{drafts}"
         f" | {backend} back end on {model.device}, {str(model.dtype).removeprefix('torch.')}"
     )

@@ -2,13 +2,17 @@
 
 import time
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from tilewave.engine.drafting.planner import Planner
+from tilewave.engine.grammar import masks_along
 from tilewave.engine.logprobs import StepLogprobs, prompt_logprobs
 from tilewave.engine.request import Chunk, Event, Request
-from tilewave.engine.runner import Drafter, Runner
+from tilewave.engine.runner import Runner
 from tilewave.engine.sampler import LogitRow, Sampler, logit_rows
 from tilewave.engine.scheduler import Scheduler
 from tilewave.engine.step import QueuedStep
@@ -26,12 +30,12 @@ class Engine:
         *,
         prefix_cache: bool = True,
         suppressed_tokens: Collection[int] = (),
-        drafter: Drafter | None = None,
+        planner: Planner | None = None,
     ) -> None:
         self.runner = runner
-        self.scheduler = Scheduler(runner.limits, runner.cache_manager(prefix_cache))
+        self.scheduler = Scheduler(runner.limits, runner.cache_manager(prefix_cache), planner)
         self._sampler = Sampler(runner.vocabulary, runner.table, suppressed_tokens, portable(runner.backend))
-        self._drafter = drafter
+        self._planner = planner
         self._under_way: QueuedStep | None = None
 
     @property
@@ -81,7 +85,7 @@ class Engine:
         step = QueuedStep(chunks, runner.device)
         rows = logit_rows(chunks) if any(chunk.samples for chunk in chunks) else []
         settings = self._sampler.settings(rows) if rows else None
-        logits, step.logits = runner.run(chunks)
+        logits, step.logits = runner.run(chunks, partial(self._propose, step))
         if settings is not None:
             self._sample(step, rows, logits, settings)
         step.end()
@@ -90,14 +94,20 @@ class Engine:
             chunk.request.in_flight += chunk.samples + chunk.drafts
         return step
 
+    def _propose(self, step: QueuedStep) -> None:
+        assert self._planner
+        step.acceptances = self._planner.propose(step.chunks)
+        if any(chunk.drafts and chunk.request.constraint for chunk in step.chunks):
+            step.copy_drafts(self.runner.table)
+
     def _sample(self, step: QueuedStep, rows: list[LogitRow], logits: Tensor, settings: Tensor) -> None:
-        """Sample after every draft as if it were right, accept those that match, and draft again."""
+        """Sample after every draft as if it were right, and accept those that match."""
         runner, sampled = self.runner, self.runner.sampled[: len(rows)]
         asking = ((index, row.chunk.request.top_logprobs) for index, row in enumerate(rows) if row.chunk.samples)
         if top_counts := {index: count for index, count in asking if count is not None}:
             step.logprobs = StepLogprobs(logits, top_counts)
         self._apply_constraints(step, rows, logits)
-        self._sampler(logits, step.chunks, settings, sampled)
+        self._choose(rows, logits, settings, sampled)
         step.sampled = download(sampled)
         counts = runner.advance()
         if len(rows) > len(step.chunks):
@@ -105,15 +115,16 @@ class Engine:
         self._sampler.penalties.count(sampled, counts)
         if step.logprobs:
             step.logprobs.choose(sampled)
-        if self._drafter:
-            self._drafter.propose(step.chunks, runner.table)
+
+    def _choose(self, rows: Sequence[LogitRow], logits: Tensor, settings: Tensor, sampled: Tensor) -> None:
+        self._sampler(logits, [chunk for chunk, depth in rows if not depth], settings, sampled)
 
     def _apply_constraints(self, step: QueuedStep, rows: Sequence[LogitRow], logits: Tensor) -> None:
         """They need the last step's tokens. This step's pass is already queued, so the device does not idle."""
-        allowed, unreported = {}, None
-        for index, (chunk, _) in enumerate(rows):
+        allowed, unreported = dict[int, np.ndarray](), None
+        for index, (chunk, depth) in enumerate(rows):
             request = chunk.request
-            if not chunk.samples or request.constraint is None:
+            if depth or not chunk.samples or request.constraint is None:
                 continue
             if request.in_flight and self._under_way:
                 self._under_way.wait()
@@ -121,8 +132,10 @@ class Engine:
                 for token in unreported[request][1][request.constrained - request.generated :]:
                     request.constrain(max(token, 0))
             try:
-                if (mask := request.constraint.allowed()) is not None:
-                    allowed[index] = mask
+                masks = masks_along(
+                    request.constraint, step.drafts_of(chunk) if chunk.drafts else (), request.stop_tokens
+                )
+                allowed |= {row: mask for row, mask in enumerate(masks, index) if mask is not None}
             except InvalidValueError as error:
                 step.errors[request] = error
         if allowed:
@@ -153,6 +166,8 @@ class Engine:
             self.scheduler.settle(chunk, len(tokens))
             request.drafted_tokens += chunk.drafts
             request.accepted_tokens += len(tokens) - 1
+            if chunk.drafts:
+                step.acceptances[request].count(chunk.drafts, len(tokens) - 1)
             for row, token in enumerate(tokens, first_row):
                 if token == NOT_FINITE:
                     yield self._fail(request, self._not_finite())

@@ -1,6 +1,7 @@
 """A reply's text, as it becomes final."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 
 _LONGEST_CHARACTER = 4  # bytes
 
@@ -14,6 +15,11 @@ class Detokenizer:
         self._tokens: list[int] = []  # not yet decoded
         self._held = ""
         self.stop_string: str | None = None  # that has ended the reply
+
+    def copy(self) -> "Detokenizer":
+        other = copy(self)
+        other._tokens = self._tokens.copy()
+        return other
 
     def add(self, token: int) -> str:
         self._tokens.append(token)

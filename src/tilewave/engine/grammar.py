@@ -1,7 +1,7 @@
 """Keeps a reply to a grammar, through llguidance."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Protocol, Self
 
@@ -23,7 +23,18 @@ class Constraint(Protocol):
         """A bit for each token of the vocabulary, in bytes; or None for all of them."""
 
     def copy(self) -> Self:
-        """For another reply to the same prompt."""
+        """At the same place."""
+
+
+def masks_along(constraint: Constraint, drafts: Sequence[int], ends: Collection[int]) -> Iterator[np.ndarray | None]:
+    """Now and after each draft, for as long as those could be accepted. The constraint stays where it is."""
+    yield (mask := constraint.allowed())
+    for depth, token in enumerate(drafts):
+        if token in ends or (mask is not None and not mask[token // 8] >> token % 8 & 1):
+            return
+        constraint = constraint if depth else constraint.copy()
+        constraint.advance(token)
+        yield (mask := constraint.allowed())
 
 
 class Grammar:

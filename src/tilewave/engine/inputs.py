@@ -43,6 +43,7 @@ class Inputs:
     def __init__(self, largest: Shape, table: SequenceTable, caches: CacheMemory, backend: str | None) -> None:
         device = caches.device
         self._table = table
+        self._spare_row = len(table.computed) - 1
         self._backend = backend
         self._has_pages = caches.block_bytes["pages"] > 0
         self._has_window = caches.window > 0
@@ -65,12 +66,12 @@ class Inputs:
             return list(accumulate(counts + [0] * padding, initial=first))
 
         known: list[int] = []
-        for request, start, end, _, in_table, _, _ in chunks:
+        for request, start, end, _, in_table, *_ in chunks:
             known += [0] * (end - start) if in_table else request.tokens[start:end]
         cu_seqlens = offsets([chunk.end - chunk.start for chunk in chunks])
         values = {
             "known_tokens": known + [0] * (shape.tokens - len(known)),
-            "rows": [request.row for request in requests] + [-1] * padding,
+            "rows": [request.row for request in requests] + [self._spare_row] * padding,
             "starts": [-1 if chunk.in_table else chunk.start for chunk in chunks] + [0] * padding,
             "state_slots": [request.state for request in requests] + [-1] * padding,
             "cu_seqlens": cu_seqlens,
@@ -119,6 +120,10 @@ class Inputs:
             logit_rows=None if shape.query_len else fields["logit_rows"],
             rope_table=None if self._rope_table is None else self._rope_table[: shape.tokens],
         )
+
+    def rows(self, shape: Shape) -> Tensor:
+        """Each sequence's, in the sequence table."""
+        return self._fields(shape.tokens, shape.sequences)[0]["rows"]
 
     def advance(self, shape: Shape, sampled: Tensor, counts: Tensor) -> None:
         fields, step = self._fields(shape.tokens, shape.sequences)

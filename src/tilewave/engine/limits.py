@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-MAX_VERIFIED_TOKENS = 256  # in a step with drafts, since each has a row of logits
+MAX_VERIFIED_TOKENS = 128  # in a step with drafts, since each has a row of logits
 
 
 @dataclass(frozen=True)

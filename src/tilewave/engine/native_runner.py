@@ -1,15 +1,21 @@
 """Runs steps on tilewave's own decoder, over a paged KV cache. On a GPU, each shape of step is a CUDA graph."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilewave.engine import buckets, device_memory
 from tilewave.engine.buckets import Shape, StepSize
+from tilewave.engine.drafting.costs import step_cost
+from tilewave.engine.drafting.drafter import Drafter
+from tilewave.engine.drafting.lookup import Lookup
+from tilewave.engine.drafting.network import NetworkDrafter
+from tilewave.engine.drafting.planner import Planner
 from tilewave.engine.graphs import Graphs
 from tilewave.engine.inputs import Inputs
 from tilewave.engine.kv_cache.budget import Budget, least_sizes
@@ -21,6 +27,7 @@ from tilewave.engine.runner import Logits, sequence_table
 from tilewave.layers.batch import Commit
 from tilewave.layers.cache import PAGE_SIZE, CacheFormat
 from tilewave.layers.decoder import Decoder
+from tilewave.layers.draft import select_rows
 from tilewave.ops.attention import paged_attention
 from tilewave.ops.norm import rms_norm
 from tilewave.runtime import memory
@@ -60,6 +67,7 @@ class NativeRunner:
         self._counts = torch.zeros(sequences, dtype=torch.int32, device=self.device)
         self._shape = largest  # of the last step
         self._commits: list[Commit] = []
+        self.drafter = decoder.draft and NetworkDrafter(decoder.draft, decoder, self.table, self._run_draft)
 
         # PyTorch's experts and recurrences read their indices on the host, which no CUDA graph can hold.
         captures = self.device.type == "cuda" and (decoder.is_dense or self._backend_of_kernels() != "torch")
@@ -95,6 +103,14 @@ class NativeRunner:
     def cache_manager(self, prefix_cache: bool) -> CacheManager:
         return CacheManager(self.caches, self.settle(), prefix_cache)
 
+    def planner(self, fixed: int | None, *, looks_up: bool) -> Planner | None:
+        """`fixed` is a length for every draft."""
+        if not self.limits.drafts:
+            return None
+        drafters: list[Drafter] = [self.drafter] if self.drafter else []
+        drafters += [Lookup(self.table)] if looks_up else []
+        return Planner(drafters, step_cost(self.decoder, self.pads), fixed=fixed, has_graphs=self.graphs is not None)
+
     def shape(self, size: StepSize) -> Shape:
         return buckets.padded(size, self.limits.sequences, self._most_pages) if self.pads else buckets.exact(size)
 
@@ -102,31 +118,30 @@ class NativeRunner:
         """The largest go first, so that the others fit in their memory."""
         if self.graphs is None:
             return
-        started = time.perf_counter()
-        try:
-            if self._captured_moves != self.caches.moves:
-                self._captured_moves = self.caches.moves
-                self.graphs.clear()
-            for shape in sorted(shapes, reverse=True):
-                if shape not in self.graphs:
-                    counts = self._counts[: shape.sequences]
-                    commits = [partial(self._commit, counts)] if self._has_commit(shape) else []
-                    self.graphs.capture(shape, partial(self._forward_to_buffer, shape), *commits)
-        finally:
-            self._capturing_seconds += time.perf_counter() - started
+        if self._has_moved:
+            self._captured_moves = self.caches.moves
+            self.graphs.clear()
+        for shape in sorted(shapes, reverse=True):
+            commits = [partial(self._commit, self._counts[: shape.sequences])] if self._has_commit(shape) else []
+            self._capture(shape, partial(self._forward_to_buffer, shape), *commits)
 
-    def run(self, chunks: Sequence[Chunk]) -> Logits:
+    def run(self, chunks: Sequence[Chunk], propose: Callable[[], None]) -> Logits:
         counts = [chunk.end - chunk.start for chunk in chunks]
         tokens, drafts = sum(counts), sum(chunk.drafts for chunk in chunks)
         query_len = max(counts) if tokens == len(chunks) + drafts else 0
         shape = self._shape = self.shape(StepSize(tokens, len(chunks), max(chunk.end for chunk in chunks), query_len))
         keeping = [index for index, chunk in enumerate(chunks) if chunk.request.keep_logits]
         self._inputs.upload(chunks, shape)
-        if self.graphs is not None and (query_len or not keeping):
-            if shape not in self.graphs or self._captured_moves != self.caches.moves:
-                # With the wider ones too, so that none is missing when these sequences grow.
-                widths = buckets.widths(query_len, self._most_pages)
-                self.capture(shape._replace(pages=width) for width in widths if width >= shape.pages)
+        is_graph = self.graphs is not None and (query_len or not keeping)
+        if is_graph and self.graphs is not None and (shape not in self.graphs or self._has_moved):
+            # With the wider ones too, so that none is missing when these sequences grow. Drafts have too many shapes.
+            widths = [shape.pages] if drafts else buckets.widths(query_len, self._most_pages)
+            self.capture(shape._replace(pages=width) for width in widths if width >= shape.pages)
+        if self.drafter:
+            self.drafter.begin(chunks)
+        if drafts:
+            propose()
+        if is_graph and self.graphs is not None:
             self.graphs.replay(shape)
             logits = self._logits
         else:
@@ -151,24 +166,59 @@ class NativeRunner:
         """Call every op of a step with only these layers, in a dry run."""
         decoder, caches = self.decoder, self.caches.of_layers
         self.decoder = replace(decoder, blocks=[decoder.blocks[layer] for layer in layers])
-        self.caches.of_layers, self._shape = [caches[layer] for layer in layers], shape
+        self.caches.of_layers, self._shape = [caches[layer] for layer in layers] + caches[len(decoder.blocks) :], shape
+        if self.drafter and shape.query_len > 1:
+            for is_short in {False, self.drafter.has_short_head}:
+                self._draft(shape, 1, is_short)
         self._forward(shape)
         self.advance()
         self.decoder, self.caches.of_layers = decoder, caches
+
+    @property
+    def _has_moved(self) -> bool:
+        return self._captured_moves != self.caches.moves
+
+    @property
+    def _draft_caches(self) -> list[Any]:
+        return self.caches.of_layers[len(self.decoder.blocks) :]
+
+    def _capture(self, key: Hashable, *parts: Callable[[], object]) -> None:
+        if self.graphs is not None and key not in self.graphs:
+            started = time.perf_counter()
+            try:
+                self.graphs.capture(key, *parts)
+            finally:
+                self._capturing_seconds += time.perf_counter() - started
+
+    def _run_draft(self, depth: int, is_short: bool) -> None:
+        key = self._shape, depth, is_short
+        if self.graphs is None:
+            self._draft(*key)
+        else:
+            self._capture(key, partial(self._draft, *key))
+            self.graphs.replay(key)
+
+    def _draft(self, shape: Shape, depth: int, is_short: bool) -> None:
+        assert self.drafter
+        self.drafter.draft(self._inputs.batch(shape), self._inputs.rows(shape), self._draft_caches, depth, is_short)
 
     def _forward(self, shape: Shape) -> tuple[Tensor, Tensor]:
         """Run the uploaded step. Returns all the hidden states, and the logits that are sampled from."""
         batch = self._inputs.batch(shape)
         hidden = self.decoder(batch, self.caches.of_layers)
+        if self.drafter:
+            self.drafter.follow(batch, self._inputs.rows(shape), hidden, self._draft_caches)
         self._commits = batch.commits
-        last = hidden if batch.logit_rows is None else _select_rows(hidden, batch.logit_rows)
+        last = hidden if batch.logit_rows is None else select_rows(hidden, batch.logit_rows)
         return hidden, self.decoder.logits(last)
 
     def _forward_to_buffer(self, shape: Shape) -> None:
         self._logits[: shape.logit_rows].copy_(self._forward(shape)[1])
 
     def _has_commit(self, shape: Shape) -> bool:
-        return shape.query_len > 1 and "states" in self.caches.sizes
+        return shape.query_len > 1 and (
+            "states" in self.caches.sizes or bool(self.drafter and self.drafter.network.carried_size)
+        )
 
     def _commit(self, counts: Tensor) -> None:
         commits, self._commits = self._commits, []
@@ -178,8 +228,3 @@ class NativeRunner:
     def _backend_of_kernels(self) -> str:
         x = torch.empty(1, 16, dtype=self.dtype, device=self.device)
         return explain(rms_norm, x, None, 1.0, backend=portable(self.backend)).backend
-
-
-def _select_rows(source: Tensor, rows: Tensor) -> Tensor:
-    """On the meta device, `index_select` would spend seconds importing PyTorch's compiler."""
-    return source.new_empty(len(rows), *source.shape[1:]) if source.is_meta else source.index_select(0, rows)

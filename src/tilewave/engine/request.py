@@ -38,6 +38,7 @@ class Request:
     scheduled: int = 0  # and at most these
     in_flight: int = 0  # the most tokens that the steps under way may add to the reply
     row: int = -1  # in the sequence table, while it runs
+    is_new: bool = False  # whether no chunk of it has been scheduled since it took that row
     is_decoding: bool = False  # whether that row holds its next token
     pages: "array[int]" = field(default_factory=lambda: array("i"))  # which copies to the step's inputs at once
     window_pages: "array[int]" = field(default_factory=lambda: array("i"))
@@ -112,6 +113,7 @@ class Chunk(NamedTuple):
     in_table: bool = False  # whether its tokens and its true start are in the sequence table
     drafts: int = 0  # its last tokens, which may be rejected
     slack: int = 0  # the drafts of the step before, by which it may start and end earlier
+    is_first: bool = False  # since the request took its row
 
 
 class Logprobs(NamedTuple):

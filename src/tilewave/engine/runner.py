@@ -1,6 +1,6 @@
-"""What the engine needs of a network, and of whatever drafts tokens for it."""
+"""What the engine needs of a network."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -38,17 +38,14 @@ class Runner(Protocol):
     def cache_manager(self, prefix_cache: bool) -> CacheManager | None:
         """None if the network keeps a KV cache of its own."""
 
-    def run(self, chunks: Sequence[Chunk]) -> Logits: ...
+    def run(self, chunks: Sequence[Chunk], propose: Callable[[], None]) -> Logits:
+        """In a step with drafts, it calls `propose` once it is ready to verify them."""
 
     def advance(self) -> Tensor:
         """Accept drafts, and move the sequence table and the states on. Returns each chunk's count of new tokens."""
 
 
-class Drafter(Protocol):
-    def propose(self, chunks: Sequence[Chunk], table: SequenceTable) -> None:
-        """After a step: queue a guess at what follows each chunk that sampled, into `table.next_tokens[:, 1:]`."""
-
-
 def sequence_table(limits: Limits, device: torch.device) -> SequenceTable:
-    shapes = (limits.sequences,), (limits.sequences, 1 + limits.drafts)
+    """It has a spare row for padding."""
+    shapes = (limits.sequences + 1,), (limits.sequences + 1, 1 + limits.drafts)
     return SequenceTable(*(torch.zeros(shape, dtype=torch.int32, device=device) for shape in shapes))

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from tilewave.engine.drafting.planner import Planner
 from tilewave.engine.kv_cache.manager import CacheManager
 from tilewave.engine.limits import Limits
 from tilewave.engine.pacing import Pacing
@@ -20,7 +21,7 @@ class _Plan:
     """The step so far."""
 
     budget: int  # tokens
-    drafts: int  # for each request
+    drafts: dict[Request, int]
     chunks: dict[Request, Chunk] = field(default_factory=dict)
 
 
@@ -31,7 +32,8 @@ class Scheduler:
     With no `cache`, the runner keeps its own, and takes each prompt whole.
     """
 
-    def __init__(self, limits: Limits, cache: CacheManager | None) -> None:
+    def __init__(self, limits: Limits, cache: CacheManager | None, planner: Planner | None = None) -> None:
+        self._planner = planner
         self.cache = cache
         self.pacing = Pacing(limits)
         self.waiting: deque[Request] = deque()
@@ -71,7 +73,7 @@ class Scheduler:
         decoding = [request for request in self.running if request.is_decoding]
         prompts = [request for request in self.running if not request.is_decoding and request.unscheduled]
         budget = self.pacing.step_tokens(len(decoding)) if self.cache else self._limits.step_tokens
-        plan = _Plan(budget, 0 if prompts else self._drafts(len(decoding), budget))
+        plan = _Plan(budget, {} if prompts else self._drafts(decoding, budget))
         for request in decoding:
             self._take(request, plan)
         if not plan.drafts and (prompts or self.waiting):
@@ -97,11 +99,11 @@ class Scheduler:
             self.cache.forget_step()
             self.cache.pools.give_back()
 
-    def _drafts(self, decoding: int, budget: int) -> int:
+    def _drafts(self, decoding: list[Request], budget: int) -> dict[Request, int]:
         """A step has prompts or drafts, and never both."""
-        if not self._limits.drafts or not decoding or self._may_admit():
-            return 0
-        return max(min(self._limits.drafts, min(budget, self._limits.verified_tokens) // decoding - 1), 0)
+        if not self._planner or not decoding or self._may_admit():
+            return {}
+        return self._planner.plan(decoding, min(budget, self._limits.verified_tokens) - len(decoding))
 
     def _take_prompts(self, prompts: list[Request], plan: _Plan) -> None:
         for request in prompts:
@@ -122,8 +124,8 @@ class Scheduler:
         """Add the request's next chunk to the plan, if it has one and there is room."""
         if request.row < 0 or not (count := min(request.unscheduled, plan.budget)):
             return
-        if plan.drafts and request.constraint is None and not request.keep_logits:
-            count += min(plan.drafts, request.allowance - 1)
+        if drafts := plan.drafts.get(request):
+            count += min(drafts, request.allowance - 1)
         if not (count := self._reserve(request, count, plan)):
             return
         start, in_table = request.scheduled, request.is_decoding
@@ -132,8 +134,9 @@ class Scheduler:
         request.confirmed += count - drafts
         request.is_decoding = request.sampling is not None and request.scheduled >= request.length
         chunk = plan.chunks[request] = Chunk(
-            request, start, start + count, request.is_decoding, in_table, drafts, slack
+            request, start, start + count, request.is_decoding, in_table, drafts, slack, request.is_new
         )
+        request.is_new = False
         plan.budget -= count
         if self.cache:
             self.cache.publish(chunk)
@@ -180,7 +183,7 @@ class Scheduler:
         request.scheduled = request.confirmed
         if request.cached_tokens is None:
             request.cached_tokens = request.confirmed
-        request.row = heapq.heappop(self._free_rows)
+        request.row, request.is_new = heapq.heappop(self._free_rows), True
         self.running.append(request)
         return request
 

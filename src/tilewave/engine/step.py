@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewave.engine.drafting.planner import Acceptance
 from tilewave.engine.logprobs import StepLogprobs
 from tilewave.engine.request import Chunk, Request
+from tilewave.ops.prepare import SequenceTable
+from tilewave.runtime.transfers import download
 
 
 class QueuedStep:
@@ -18,6 +21,7 @@ class QueuedStep:
         self.chunks = chunks
         self.sampled: Tensor | None = None  # a token for each row of logits
         self.counts: Tensor | None = None  # of each chunk's tokens that stand; None if there were no drafts
+        self.acceptances: dict[Request, Acceptance] = {}  # which count the outcomes of its drafts
         self.logits: dict[int, Tensor] = {}  # by chunk
         self.logprobs: StepLogprobs | None = None
         self.errors: dict[Request, Exception] = {}  # of those that failed alone
@@ -27,6 +31,18 @@ class QueuedStep:
         self._device = device
         self._started: Any = self._mark() if self.has_prompt else None
         self._ended: Any = None
+        self._drafts: tuple[Tensor, Any] | None = None
+
+    def copy_drafts(self, table: SequenceTable) -> None:
+        self._drafts = download(table.next_tokens), self._mark()
+
+    def drafts_of(self, chunk: Chunk) -> list[int]:
+        """After `copy_drafts`. It waits only for the drafts, and not for the pass that verifies them."""
+        assert self._drafts
+        tokens, copied = self._drafts
+        if isinstance(copied, torch.cuda.Event):
+            copied.synchronize()
+        return tokens[chunk.request.row, 1 : 1 + chunk.drafts].tolist()
 
     def end(self) -> None:
         """All its work has been queued."""

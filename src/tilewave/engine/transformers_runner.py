@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -75,7 +75,7 @@ class TransformersRunner:
     def cache_manager(self, prefix_cache: bool) -> None:
         return None
 
-    def run(self, chunks: Sequence[Chunk]) -> Logits:
+    def run(self, chunks: Sequence[Chunk], propose: Callable[[], None]) -> Logits:
         last, kept = [], {}
         for index, (request, start, end, *_) in enumerate(chunks):
             cache = self._caches.pop(request, None)

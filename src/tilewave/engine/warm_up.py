@@ -47,6 +47,12 @@ def of_batches(limits: Limits) -> list[StepSize]:
     return sizes
 
 
+def with_drafts(limits: Limits) -> list[StepSize]:
+    """Steps that launch the kernels which only drafts need."""
+    lengths = [length for length in (2, 4, 8) if length // 2 <= limits.drafts and length <= limits.verified_tokens]
+    return [StepSize(length, 1, min(keys, limits.context), length) for length in lengths for keys in (256, 1024)]
+
+
 def largest(limits: Limits) -> StepSize:
     sequences = min(limits.sequences, limits.step_tokens)
     return StepSize(limits.step_tokens, sequences, limits.context, int(limits.step_tokens == 1))

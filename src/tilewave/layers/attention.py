@@ -67,6 +67,12 @@ class Attention:
         q = self.rotate_and_store(q, k, v, batch, cache)
         return self.output(self.attend(q, batch, cache).flatten(1), residual=residual)
 
+    def store(self, x: Normed, batch: Batch, cache: Cache) -> None:
+        """Only fill the KV cache."""
+        heads, projected = self.heads, self.qkv(x).unflatten(1, (-1, self.heads.size))
+        k, v = projected[:, -2 * heads.kv_count :].chunk(2, 1)
+        self.rotate_and_store(projected[:, : heads.count], k, v, batch, cache)
+
     def project(self, x: Normed, *counts: int) -> tuple[Tensor, ...]:
         """[T, heads, D] for each count of heads."""
         return self.qkv(x).unflatten(1, (-1, self.heads.size)).split_with_sizes(counts, 1)

@@ -20,12 +20,13 @@ class Config:
     vocab_size: int
     hidden_size: int
     layers: int
-    prediction_layers: int  # after the others. They guess further tokens, and tilewave does not use them.
+    prediction_layers: int  # after the others. They draft further tokens.
     epsilon: float
     norm_offset: float  # added to the norms' weights
     gate: Gate
     trained_context: int
     tied_embeddings: bool
+    has_experts: bool
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, *, gate: Gate | None = "silu", norms_from_zero: bool = False) -> Self:
@@ -46,6 +47,7 @@ class Config:
                 gate=gate or "silu",
                 trained_context=_trained_context(checkpoint),
                 tied_embeddings=bool(checkpoint.get("tie_word_embeddings")),
+                has_experts=bool(checkpoint.get("num_local_experts", "num_experts", "n_routed_experts")),
             )
 
 

@@ -13,6 +13,7 @@ from tilewave.layers.attention import Attention
 from tilewave.layers.batch import Batch
 from tilewave.layers.cache import CacheSpec
 from tilewave.layers.config import Config
+from tilewave.layers.draft import DraftNetwork
 from tilewave.layers.linear import Linear
 from tilewave.layers.mlp import Mlp
 from tilewave.layers.norm import Normed, RmsNorm
@@ -82,6 +83,8 @@ class Decoder:
     device: torch.device
     dtype: torch.dtype
     backend: str | None
+    load_layer: Callable[[WeightLoader, int], Layer]  # for a prediction block, which is one more of its layers
+    draft: DraftNetwork | None = None
 
     @classmethod
     def load(
@@ -104,29 +107,36 @@ class Decoder:
         if config.tied_embeddings and _same_values(head.weights[0], embeddings):
             head.weights[0] = embeddings
         place = weights.device, weights.dtype, weights.backend
-        return cls(config, embeddings, prologue, blocks, last_norm, head, epilogue, *place)
+        return cls(config, embeddings, prologue, blocks, last_norm, head, epilogue, *place, load_block)
 
     @property
     def cache_specs(self) -> list[CacheSpec]:
-        return [block.cache_spec for block in self.blocks]
+        """Its draft's come last."""
+        return [block.cache_spec for block in self.blocks] + (self.draft.cache_specs if self.draft else [])
 
     @property
     def is_dense(self) -> bool:
         """Whether it is all attention and plain feed-forward layers."""
         blocks = self.blocks
-        return all(
+        return not self.draft and all(
             isinstance(block, Block) and isinstance(block.mixer, Attention) and isinstance(block.mlp, Mlp)
             for block in blocks
         )
 
     def __call__(self, batch: Batch, caches: list[Any]) -> Tensor:
         """Fill each block's cache, and return the hidden states [T, hidden_size]."""
-        x = embed(self.embeddings, batch.tokens, self.dtype, backend=portable(self.backend))
+        x, tapped = self.embed(batch.tokens), self.draft.tapped_layers if self.draft else ()
         if self.prologue:
             x = self.prologue(x, batch)
-        for block, cache in zip(self.blocks, caches, strict=True):
+        batch.carried.update({f"input of layer {layer}": x for layer in tapped})  # a rehearsal skips most layers
+        for following, (block, cache) in enumerate(zip(self.blocks, caches, strict=False), 1):
             x = block(x, batch, cache)
+            if following in tapped:
+                batch.carried[f"input of layer {following}"] = x
         return x
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return embed(self.embeddings, tokens, self.dtype, backend=portable(self.backend))
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.head(self.norm(hidden))

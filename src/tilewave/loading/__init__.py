@@ -42,14 +42,17 @@ def load_with(source: str | os.PathLike[str], options: LoadOptions) -> Model:
     device = arguments.device(options.device)
     checkpoint = checkpoints.find(source, options.mmap)
     runner: Runner
+    planner = None
     if isinstance(checkpoint, SafetensorsCheckpoint) and not models.architecture(checkpoint):
         runner = _in_transformers(checkpoint, device, options)
         tokenizer = checkpoint.tokenizer()
     else:
-        blueprint = Blueprint.of(checkpoint, options)
+        blueprint = Blueprint.of(checkpoint, options).with_drafts()
         tokenizer = checkpoint.tokenizer()  # which refuses a vocabulary before any weight is read
         runner = blueprint.runner()
-    engine = Engine(runner, prefix_cache=options.prefix_cache, suppressed_tokens=tokenizer.suppressed_tokens)
+        planner = runner.planner(options.draft_tokens, looks_up=options.draft != "mtp")
+    suppressed = tokenizer.suppressed_tokens
+    engine = Engine(runner, prefix_cache=options.prefix_cache, suppressed_tokens=suppressed, planner=planner)
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()  # steps run on the default stream, and this may be another
     return Model(engine, tokenizer)
@@ -60,6 +63,8 @@ def _in_transformers(checkpoint: SafetensorsCheckpoint, device: torch.device, op
     for words, names in _NATIVE_ONLY.items():
         if any(getattr(options, name) is not None for name in names):
             raise UnsupportedError(f"{words} one of the architectures {', '.join(models.SAFETENSORS)}")
+    if options.draft not in ("auto", None) or options.draft_tokens:
+        raise UnsupportedError(f"drafts need one of the architectures {', '.join(models.SAFETENSORS)}")
     from tilewave.engine.transformers_runner import TransformersRunner  # transformers takes seconds to import
 
     return TransformersRunner(checkpoint, device, dtype, options.context, options.sequences, options.backend)

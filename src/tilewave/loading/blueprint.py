@@ -1,5 +1,6 @@
 """A checkpoint that has been checked against its architecture, and the steps from there to a runner."""
 
+import warnings
 from collections.abc import Sequence
 from concurrent.futures import as_completed
 from dataclasses import dataclass, replace
@@ -19,15 +20,18 @@ from tilewave.engine.device_memory import CONTEXT_BYTES
 from tilewave.engine.kv_cache.memory import step_tokens
 from tilewave.engine.limits import Limits
 from tilewave.engine.native_runner import NativeRunner
-from tilewave.errors import ModelError, OutOfMemoryError
+from tilewave.errors import FallbackWarning, ModelError, OutOfMemoryError
 from tilewave.formats.qtensor import Stored
 from tilewave.layers.cache import CacheFormat
 from tilewave.layers.decoder import Decoder
+from tilewave.loading import drafts
 from tilewave.loading.options import LoadOptions
 from tilewave.loading.precision import activation_type
 from tilewave.runtime import arguments, memory
 
 _META = torch.device("meta")
+_MOST_DRAFTED = 7  # tokens, where their count adapts
+_LEAST_ROOM_BESIDE_A_DRAFT = 3  # times its weights
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class Blueprint:
     weights: WeightLoader  # which knows what the skeleton asked for
     device: torch.device
     keep_quantized: bool
+    draft: drafts.DraftBlueprint | None = None
+    draft_tokens: int = 0  # the most for a request in a step
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, options: LoadOptions) -> Self:
@@ -58,15 +64,31 @@ class Blueprint:
         has_room = weights.parameters * dtype.itemsize <= 0.6 * room
         return cls(options, architecture, skeleton, weights, device, has_kernels or not has_room)
 
+    def with_drafts(self) -> Self:
+        """As the options ask. A network that nobody named is left out where it would crowd out the KV cache."""
+        options = self.options
+        if options.draft is None:
+            return self
+        plain = replace(self, draft_tokens=options.draft_tokens or _MOST_DRAFTED)
+        if (draft := drafts.find(self.weights.checkpoint, self.skeleton, options)) is None:
+            return plain
+        drafting = replace(plain, draft=draft, skeleton=replace(self.skeleton, draft=draft.skeleton))
+        room = min(memory.available(self.device) or float("inf"), _allowed_bytes(options, self.device) or float("inf"))
+        drafts_bytes = drafting.weight_bytes - self.weight_bytes
+        if options.draft == "auto" and room - drafting.weight_bytes < _LEAST_ROOM_BESIDE_A_DRAFT * drafts_bytes:
+            warnings.warn("the model's draft is not used, since memory is short", FallbackWarning, stacklevel=4)
+            return plain
+        return drafting
+
     @property
     def weight_bytes(self) -> int:
-        weights = self.weights
-        return weights.loaded_bytes if self.keep_quantized else weights.parameters * weights.dtype.itemsize
+        loaders = [self.weights, self.draft.weights] if self.draft else [self.weights]
+        return sum(one.loaded_bytes if self.keep_quantized else one.parameters * one.dtype.itemsize for one in loaders)
 
     def distinct_layers(self) -> list[int]:
         """The first of each kind, by its weights and its KV cache."""
         weights = self.weights.layer_weights()
-        kinds = [(weights.get(layer), spec) for layer, spec in enumerate(self.skeleton.cache_specs)]
+        kinds = [(weights.get(layer), block.cache_spec) for layer, block in enumerate(self.skeleton.blocks)]
         return sorted({kinds.index(kind) for kind in kinds})
 
     def cache_format(self) -> CacheFormat:
@@ -81,6 +103,7 @@ class Blueprint:
             )
         limits = Limits(
             options.context or self.skeleton.config.trained_context,
+            drafts=self.draft_tokens,
             cache_tokens=options.cache_tokens,
             device_bytes=allowed and allowed - self.weight_bytes,
             cache_ram=options.bytes_of("cache_ram"),
@@ -92,7 +115,7 @@ class Blueprint:
         """Read the weights, and capture the CUDA graphs of one sequence. A benchmark names its `steps` instead."""
         format = self.cache_format()
         limits, before = self.limits(format), memory.reserved(self.device)
-        usual = warm_up.of_one_sequence(limits) + warm_up.of_batches(limits)
+        usual = warm_up.of_one_sequence(limits) + warm_up.of_batches(limits) + warm_up.with_drafts(limits)
         decoder = self.load(format, limits, usual if steps is None else steps)
         if limits.device_bytes is not None:  # PyTorch's blocks may have gaps between the weights
             gaps = max(memory.reserved(self.device) - before - self.weight_bytes, 0)
@@ -113,6 +136,8 @@ class Blueprint:
             try:
                 with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
                     decoder = self._read_weights(progress)
+                    if self.draft:
+                        decoder = replace(decoder, draft=self.draft.load(decoder, self.keep_quantized))
                     if builds:
                         for build in progress.track(as_completed(builds), len(builds), description="Compiling kernels"):
                             build.result()

@@ -1,11 +1,12 @@
 """How a model is loaded. The library, the commands and the server all fill in this one record."""
 
+import os
 import re
 from dataclasses import dataclass
 
 import torch
 
-from tilewave.errors import InvalidValueError
+from tilewave.errors import InvalidTypeError, InvalidValueError
 from tilewave.formats.table import Format
 from tilewave.layers.cache import cache_format
 from tilewave.runtime.arguments import integer
@@ -13,6 +14,7 @@ from tilewave.runtime.dispatch import check_backend
 
 MAX_STEP_TOKENS = 2**16
 MAX_SEQUENCES = 1024
+MAX_DRAFT_TOKENS = 15
 
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([KMGT])i?)?B?\s*", re.IGNORECASE)
 
@@ -34,11 +36,18 @@ class LoadOptions:
     sequences: int = 256
     gpu_memory: int | str | None = None
     cache_ram: int | str | None = None
+    draft: str | os.PathLike[str] | None = "auto"
+    draft_tokens: int | None = None
 
     def __post_init__(self) -> None:
         check_backend(self.backend)
         self.cache_formats()
         limits = {"context": 2**62, "cache_tokens": 2**62, "step_tokens": MAX_STEP_TOKENS, "sequences": MAX_SEQUENCES}
+        limits["draft_tokens"] = MAX_DRAFT_TOKENS
+        if not isinstance(self.draft, str | os.PathLike | None):
+            raise InvalidTypeError(
+                f"draft is {type(self.draft).__name__}; it must be auto, mtp, ngram, a model or None"
+            )
         for name, most in limits.items():
             if getattr(self, name) is not None or name == "sequences":
                 object.__setattr__(self, name, integer(name, getattr(self, name), least=1, most=most))

@@ -68,7 +68,7 @@ def mixture(layer: WeightLoader, config: Config, index: int, *, sigmoid: bool) -
     with checkpoint.reading_settings():
         is_dense = index < size("first_k_dense_replace", "leading_dense_block_count", default=0)
         if kinds := checkpoint.get("mlp_layer_types"):
-            is_dense = kinds[index] == "dense"
+            is_dense = index < config.layers and kinds[index] == "dense"
         checkpoint.expect("expert_gating_func", _SOFTMAX, _SIGMOID)
         sigmoid = checkpoint.get("expert_gating_func", default=_SIGMOID if sigmoid else _SOFTMAX) == _SIGMOID
         in_groups = sigmoid or checkpoint.is_gguf or checkpoint.get("topk_method") == "group_limited_greedy"

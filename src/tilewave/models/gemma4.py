@@ -17,10 +17,11 @@ from tilewave.layers.experts import Experts, Router, read_routing
 from tilewave.layers.mlp import Mlp
 from tilewave.layers.norm import Normed, RmsNorm
 from tilewave.layers.per_layer_embeddings import PerLayerEmbeddings, WithLayerInput
-from tilewave.models.gemma3 import DEFAULTS, GGUF_NAMES, SandwichBlock, layer_windows, soft_cap
+from tilewave.models import gemma3
+from tilewave.models.gemma3 import DEFAULTS, SandwichBlock, layer_windows, soft_cap
 from tilewave.ops.norm import rms_norm
 
-_GGUF_NAMES = GGUF_NAMES | {
+GGUF_NAMES = gemma3.GGUF_NAMES | {
     **{f"post_ffw_norm_{number}": f"post_feedforward_layernorm_{number}" for number in (1, 2)},
     **{"pre_ffw_norm_2": "pre_feedforward_layernorm_2", "layer_output_scale.weight": "layer_scalar"},
     **{"ffn_down_exps.scale": "mlp.gate.per_expert_scale", "per_layer_token_embd": "model.embed_tokens_per_layer"},
@@ -77,7 +78,7 @@ class MlpBesideExperts:
 
 def build(weights: WeightLoader) -> Decoder:
     checkpoint = weights.checkpoint
-    weights.rename(gguf=_GGUF_NAMES, safetensors=_NAMES)
+    weights.rename(gguf=GGUF_NAMES, safetensors=_NAMES)
     checkpoint.assumed = DEFAULTS | {"vocab_size": 262144, "sliding_window": 512, "hidden_size_per_layer_input": 256}
     if checkpoint.get("model_type") == "gemma4_unified_text":
         checkpoint.assumed = {**checkpoint.assumed, "sliding_window": 1024, "hidden_size_per_layer_input": 0}
@@ -93,7 +94,7 @@ def build(weights: WeightLoader) -> Decoder:
         with checkpoint.reading_settings():
             if shares and windows[index] not in owners:
                 raise ValueError(f"layer {index} shares a KV cache, and no earlier layer of its type has one")
-        attention = _attention(
+        attention = load_attention(
             layer / "self_attn", config, index, windows[index], owners[windows[index]] if shares else None
         )
         width = checkpoint.size("intermediate_size", layer=index) * (
@@ -118,7 +119,9 @@ def build(weights: WeightLoader) -> Decoder:
     return Decoder.load(weights, config, block, prologue=prologue, epilogue=soft_cap(checkpoint))
 
 
-def _attention(weights: WeightLoader, config: Config, index: int, window: int | None, source: int | None) -> Attention:
+def load_attention(
+    weights: WeightLoader, config: Config, index: int, window: int | None, source: int | None
+) -> Attention:
     checkpoint = weights.checkpoint
     heads = _heads(checkpoint, index, slides=window is not None)
     k_is_v = (

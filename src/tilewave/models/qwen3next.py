@@ -52,7 +52,7 @@ def build(weights: WeightLoader) -> Decoder:
     projected = {"q_proj": 2 * heads.count, "k_proj": heads.kv_count, "v_proj": heads.kv_count}
 
     def mixer(layer: WeightLoader, index: int) -> Mixer:
-        if recurrent[index]:
+        if index < config.layers and recurrent[index]:
             return GatedDelta.load(layer / "linear_attn", config, delta_heads)
         return GatedAttention.load(layer / "self_attn", config, heads, qk_norm=True, projected_heads=projected)
 

@@ -169,6 +169,9 @@ class Exchange(Response):
             usage, (first, last) = Usage.of(replies, copies), times or (submitted, submitted)
             service.metrics.count(usage, first - self._arrival if times else None)
             log.note_speeds(self._scope, usage, first - submitted, last - first)
+            if drafted := sum(reply.request.drafted_tokens for reply in replies):
+                accepted = sum(reply.request.accepted_tokens for reply in replies)
+                log.note(self._scope, f"{accepted} of {drafted} drafted tokens accepted")
 
 
 async def _departure(receive: Receive) -> None:

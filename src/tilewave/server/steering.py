@@ -3,6 +3,7 @@
 import re
 from collections import deque
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -55,7 +56,14 @@ class Steering:
         self._begin_answer_if_due()
 
     def copy(self) -> "Steering":
-        return Steering(self._rules)
+        other = copy(self)
+        other._detokenizer, other._forced, other._held = (
+            self._detokenizer.copy(),
+            self._forced.copy(),
+            self._held.copy(),
+        )
+        other._answer, other._call = self._answer and self._answer.copy(), self._call and self._call.copy()
+        return other
 
     def is_held(self, name: str, place: int) -> bool:
         """The event loop asks this. The reply's text has reached it only after `advance`."""

@@ -20,6 +20,7 @@ from tilewave.engine.core import Engine
 from tilewave.engine.limits import Limits
 from tilewave.engine.native_runner import NativeRunner
 from tilewave.engine.request import Request
+from tilewave.engine.warm_up import with_drafts
 from tilewave.errors import OutOfMemoryError
 from tilewave.formats.table import Format
 from tilewave.layers.cache import CacheFormat, cache_format
@@ -29,6 +30,7 @@ from tilewave.runtime.memory import allocating
 from tilewave.runtime.tensor_spec import type_name
 from tilewave.tools import machine
 from tilewave.tools.doctor.system import processor
+from tilewave.tools.imposed import USUAL_DRAFT, ImposingEngine, chance_for
 from tilewave.tools.results.names import FORMAT_VERSION
 
 
@@ -67,19 +69,25 @@ class Test:
 class Bench:
     """One loaded model."""
 
-    def __init__(self, name: str, options: LoadOptions, tests: Sequence[Test]) -> None:
+    def __init__(self, name: str, options: LoadOptions, tests: Sequence[Test], imposed: float | None = None) -> None:
+        """With `imposed`, generation drafts with the model's prediction block, and gives that many tokens a step."""
         first = tests[0]
         checkpoint = checkpoints.find(name, options.mmap)
         blueprint = Blueprint.of(checkpoint, replace(options, k_format=first.type_k, v_format=first.type_v))
+        self._draft_tokens = options.draft_tokens
+        self._chance = None if imposed is None else chance_for(imposed, options.draft_tokens or USUAL_DRAFT)
+        if imposed is not None:
+            blueprint = replace(blueprint, options=replace(blueprint.options, draft="mtp")).with_drafts()
+        self._drafts = blueprint.draft_tokens
         self._device = device = blueprint.device
         self._dtype = blueprint.skeleton.dtype
         self._config, weights = blueprint.skeleton.config, blueprint.weights
         self._cache_specs = blueprint.skeleton.cache_specs
         longest = max((test.limits for test in tests), key=lambda limits: limits.context)
-        limits = replace(longest, step_tokens=max(test.limits.step_tokens for test in tests))
-        self._decoder = blueprint.load(
-            self._cache_format(first), limits, [step for test in tests for step in test.steps]
-        )
+        limits = replace(longest, step_tokens=max(test.limits.step_tokens for test in tests), drafts=self._drafts)
+        steps = [step for test in tests for step in test.steps] + with_drafts(limits)
+        self._decoder = blueprint.load(self._cache_format(first), limits, steps)
+        label = "" if imposed is None else f", acceptance imposed at {imposed:g} tokens a step"
         host, is_gpu = machine.describe(device), device.type != "cpu"
         self._fields = {
             "build_commit": f"tilewave-{__version__}",
@@ -88,7 +96,7 @@ class Bench:
             "gpu_info": host["device"] if is_gpu else "",
             "backends": ("ROCm" if torch.version.hip else "CUDA") if device.type == "cuda" else device.type.upper(),
             "model_filename": name,
-            "model_type": _model_type(checkpoint, weights.parameters),
+            "model_type": _model_type(checkpoint, weights.parameters) + label,
             "model_size": weights.stored_bytes,
             "model_n_params": weights.parameters,
             "n_gpu_layers": 99 if is_gpu else 0,
@@ -99,12 +107,19 @@ class Bench:
     def run(self, test: Test, repetitions: int, warm_up: bool) -> dict[str, Any]:
         torch.set_num_threads(test.n_threads)
         tokens, started = test.n_prompt + test.n_gen, datetime.now(UTC)
-        runner = NativeRunner(self._decoder, self._cache_format(test), test.limits)
-        engine = Engine(runner)
+        limits = test.limits
+        if self._drafts:  # generation then follows a prompt of at least one token, and samples one more
+            limits = replace(limits, context=limits.context + 2, cache_tokens=limits.context + 2, drafts=self._drafts)
+        runner = NativeRunner(self._decoder, self._cache_format(test), limits)
         if warm_up:
             with allocating("a step", 0, self._device, "use a smaller depth or -ub"):
                 runner.capture({runner.shape(step) for step in test.steps})
-        samples = list(self._time(engine, test, repetitions, warm_up))
+        if self._chance is not None and test.n_gen:
+            engine = ImposingEngine(runner, runner.planner(self._draft_tokens, looks_up=False), self._chance)
+            samples = [engine.time_replies(1, test.n_depth + 1, test.n_gen) for _ in range(repetitions + warm_up)]
+            samples = samples[-repetitions:]
+        else:
+            samples = list(self._time(Engine(runner), test, repetitions, warm_up))
         rates = [1e9 * tokens / sample for sample in samples]
         return {
             **self._fields,

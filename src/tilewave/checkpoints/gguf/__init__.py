@@ -13,6 +13,7 @@ import torch
 from tilewave.checkpoints.checkpoint import Checkpoint, GgufRope, TensorInfo
 from tilewave.checkpoints.gguf import header, keys, vocabulary
 from tilewave.checkpoints.gguf.names import SAMPLING, SETTINGS, TENSORS, renamed
+from tilewave.checkpoints.hub import Repository
 from tilewave.checkpoints.tokenizer import Tokenizer
 from tilewave.errors import ModelError
 from tilewave.formats.qtensor import QTensor
@@ -29,7 +30,9 @@ _YARN = {"beta_fast": "beta_fast", "beta_slow": "beta_slow", "truncate": "trunca
 class GgufCheckpoint(Checkpoint):
     is_gguf = True
 
-    def __init__(self, path: Path, mmap: bool) -> None:
+    def __init__(self, path: Path, mmap: bool, *, is_draft: bool = False, repository: Repository | None = None) -> None:
+        """A draft may have no embeddings of its own."""
+        self.path, self.repository = path, repository
         self._mmap = mmap
         self.description = self.settings_file = str(path)
         self.metadata, entries = _read_shards(path)
@@ -49,7 +52,7 @@ class GgufCheckpoint(Checkpoint):
         settings["tie_word_embeddings"] = "output.weight" not in entries
         if embeddings := entries.get("token_embd.weight"):
             settings["vocab_size"] = embeddings.shape[0]
-        elif isinstance(architecture, str):
+        elif isinstance(architecture, str) and not is_draft:
             raise ModelError(f"{path} is no language model, or is damaged: the tensor token_embd.weight is missing")
         if any(entry.format.name == "bf16" for entry in entries.values()):
             settings["dtype"] = "bfloat16"
@@ -62,6 +65,16 @@ class GgufCheckpoint(Checkpoint):
         self._names = names
         for derived in ("_entries", "tensors"):
             vars(self).pop(derived, None)
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether it lacks a model's first layer, as the file of a prediction block does."""
+        return not any(name.startswith("blk.0.") for name in self._stored)
+
+    def read_like(self, model: "GgufCheckpoint") -> None:
+        """For a file with a further layer of that model."""
+        self.assumed = model.assumed
+        self.rename(model._names)
 
     @cached_property
     def _entries(self) -> dict[str, header.Entry]:

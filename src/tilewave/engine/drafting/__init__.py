@@ -1,0 +1,1 @@
+"""Speculative decoding: who drafts for a request, and how many tokens."""
