@@ -15,13 +15,13 @@ TASKS = {
 }
 
 replies = {}
-for draft in (None, "ngram", SMALL):
-    with tw.load(MODEL, draft=draft) as model:
+for draft, length in ((None, None), ("ngram", None), (SMALL, None), (SMALL, 3)):
+    with tw.load(MODEL, draft=draft, draft_tokens=length) as model:
         for name, task in TASKS.items():
             reply, counts = model.generate([{"role": "user", "content": task}], max_new_tokens=192), model.statistics
             speed = counts.generated_tokens / counts.generation_seconds
             same = "the same" if replies.setdefault(name, reply) == reply else "another"
             accepted = f"{counts.accepted_tokens} of {counts.drafted_tokens} accepted"
             print(
-                f"{draft}, {name}: {speed:.1f} tokens/s, {accepted}, {same} reply of {counts.generated_tokens} tokens"
+                f"{draft}, length {length}, {name}: {speed:.1f} tokens/s, {accepted}, {same} reply of {counts.generated_tokens} tokens"
             )

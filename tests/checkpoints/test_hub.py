@@ -33,8 +33,16 @@ def repository(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("suffix", "file"), [(":Q4_0", "m-q4_0.gguf"), (":q4_k_m", FILES[3]), ("", FILES[3])])
 def test_only_the_model_is_fetched(suffix, file, repository, tmp_path):
     reciter(tmp_path / file, "abc")
-    assert tw.load(f"someone/m-GGUF{suffix}").generate("a") == "bc"
+    assert tw.load(f"someone/m-GGUF{suffix}", draft=None).generate("a") == "bc"
     assert repository.fetched == [file]
+
+
+def test_its_draft_is_fetched_too(repository, tmp_path):
+    for file in (FILES[3], "mtp-Q4_K_M.gguf"):
+        reciter(tmp_path / file, "abcdefg")
+    model = tw.load("someone/m-GGUF", draft_tokens=2)
+    assert (model.generate("a"), repository.fetched) == ("bcdefg", [FILES[3], "mtp-Q4_K_M.gguf"])
+    assert model.statistics.accepted_tokens > 0
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,9 @@ def test_step_tokens_bounds_a_pass(thinker, monkeypatch):
     model, sizes = tw.load(thinker, step_tokens=3), []
     run = model._runner.run
     monkeypatch.setattr(
-        model._runner, "run", lambda chunks: (sizes.append(sum(c.end - c.start for c in chunks)), run(chunks))[1]
+        model._runner,
+        "run",
+        lambda chunks, *rest: (sizes.append(sum(c.end - c.start for c in chunks)), run(chunks, *rest))[1],
     )
     assert model.generate(["is it so?"] * 5) == ["<think>hm</think>ok"] * 5
     assert max(sizes) == 3

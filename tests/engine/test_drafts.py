@@ -162,7 +162,8 @@ def test_the_length_adapts():
     assert steps_and_counts(looking, text, other) == (200, 0)
     assert steps_and_counts(looking, text, text)[0] < 50
     guessing = tw.load(NETWORKS / "mtp-qwen35", context=512)
-    guessing._runner.drafter._pass_cost = 0.02  # as beside many layers
+    guessing._runner.drafter._pass_cost = 0.02  # as beside many layers, on a GPU
+    parts_of(guessing)[0].engine._planner._cost = lambda tokens, _: 1.0 if tokens == 1 else 1.4
     assert 0 < steps_and_counts(guessing, text, other)[1] < 12
 
 

@@ -33,7 +33,7 @@ def test_the_size_for_a_long_prompt(name, values, slack, monkeypatch):
     blueprint = Blueprint.of(checkpoints.find(f"random:{name}"), options)
     format = blueprint.cache_format()
     runner = NativeRunner(blueprint.skeleton, format, blueprint.limits(format))
-    monkeypatch.setattr(runner, "run", lambda chunks: Logits(None, {}))
+    monkeypatch.setattr(runner, "run", lambda chunks, *rest: Logits(None, {}))
     request = alone(Engine(runner, prefix_cache=False), Request([7] * TOKENS))
     assert request.confirmed == TOKENS
     assert 2 * values <= runner.caches.nbytes <= slack * 2 * values
@@ -127,10 +127,10 @@ def test_steps_shrink_until_they_fit(model, monkeypatch):
     prompts, run = ["a" * 300, "b" * 200, "c" * 100], model._runner.run
     want = [model.detokenize(alone(engine_of(model), greedy(model.tokenize(p), 4)).tokens[len(p) :]) for p in prompts]
 
-    def small_only(chunks):
+    def small_only(chunks, propose):
         if sum(chunk.end - chunk.start for chunk in chunks) > 40:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return run(chunks)
+        return run(chunks, propose)
 
     monkeypatch.setattr(model._runner, "run", small_only)
     assert model.generate(prompts, max_new_tokens=4) == want

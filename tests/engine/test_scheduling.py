@@ -145,7 +145,9 @@ def test_a_long_prompt_stalls_nobody(model, monkeypatch):
     engine, sizes = engine_of(model), []
     run = engine.runner.run
     monkeypatch.setattr(
-        engine.runner, "run", lambda chunks: (sizes.append(sum(c.end - c.start for c in chunks)), run(chunks))[1]
+        engine.runner,
+        "run",
+        lambda chunks, *rest: (sizes.append(sum(c.end - c.start for c in chunks)), run(chunks, *rest))[1],
     )
     reply, long, short = greedy([1] * 100, 40), greedy([2] * 500, 1), greedy([3] * 10, 1)
     for request in (reply, long, short):
@@ -178,7 +180,7 @@ def test_a_step_that_fails_leaves_nothing_wrong_in_the_cache(model, monkeypatch)
     want = engine_of(model, prefix_cache=False)
     tokens = model.tokenize("b" * 40)
     with monkeypatch.context() as patches:
-        patches.setattr(model._runner, "run", lambda chunks: 1 / 0)
+        patches.setattr(model._runner, "run", lambda chunks, *rest: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             model.generate(tokens)
     reply = alone(want, greedy(tokens, 8)).tokens[40:]
@@ -189,7 +191,7 @@ def test_threads_share_steps_and_keep_their_own_replies(model, monkeypatch):
     prompts = [word * count for count, word in enumerate(["one", "two", "three", "four", "five", "six"], 1)]
     want = [model.generate(prompt, max_new_tokens=30, temperature=1.0, seed=5) for prompt in prompts]
     run, sizes, together = model._runner.run, [], threading.Barrier(len(prompts))
-    monkeypatch.setattr(model._runner, "run", lambda chunks: (sizes.append(len(chunks)), run(chunks))[1])
+    monkeypatch.setattr(model._runner, "run", lambda chunks, *rest: (sizes.append(len(chunks)), run(chunks, *rest))[1])
 
     def ask(prompt):
         together.wait()
@@ -209,7 +211,9 @@ def test_ctrl_c_within_a_step_keeps_the_cache(model, monkeypatch, request):
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     run = model._runner.run
     with monkeypatch.context() as patches:
-        patches.setattr(model._runner, "run", lambda chunks: (os.kill(os.getpid(), signal.SIGINT), run(chunks))[1])
+        patches.setattr(
+            model._runner, "run", lambda chunks, *rest: (os.kill(os.getpid(), signal.SIGINT), run(chunks, *rest))[1]
+        )
         with pytest.raises(KeyboardInterrupt):
             model.generate("c" * 100)
     assert model.statistics.finish_reason == "abort"

@@ -14,6 +14,8 @@ from tilewave.loading.blueprint import Blueprint
 from tilewave.loading.options import LoadOptions
 
 compiler = pytest.importorskip("tilewave.runtime.compat.compiler")
+for module in ("runtime.compat.language", "kernels.numbers"):  # which read INTERPRETING once, before a test changes it
+    pytest.importorskip(f"tilewave.{module}")
 
 
 @pytest.mark.parametrize("limits", [Limits(1), Limits(40), Limits(5000, cache_tokens=16), Limits(5000)], ids=str)

@@ -162,6 +162,15 @@ def test_a_thinking_budget_and_ignore_eos(server, claude):
     assert (endless.usage.completion_tokens, endless.choices[0].finish_reason) == (30, "length")
 
 
+def test_drafts_under_a_strict_tool_and_a_budget(tmp_path):
+    tools = [{"type": "function", "function": SAVE | {"parameters": SCHEMA, "strict": True}}]
+    folder = reciter(tmp_path, SCRIPTS)
+    with serving(folder, "-md", folder, "--spec-draft-n-max", 3, "--reasoning-budget", 99) as server:
+        reply = server.client.chat.completions.create(model="m", messages=[QUESTION], tools=tools, max_tokens=99)
+        assert reply.choices[0].message.tool_calls[0].function.arguments == WRITTEN
+        server.wait_for_log(r"[1-9]\d* of \d+ drafted tokens accepted")
+
+
 def test_the_log_has_a_line_for_each_request(server):
     ask(server, "/v1/completions", {"prompt": "a secret", "n": 0}, Authorization="Bearer key")
     server.client.completions.create(model="m", prompt="another secret", max_tokens=1)

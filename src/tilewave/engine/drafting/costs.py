@@ -13,9 +13,11 @@ def step_cost(decoder: Decoder, pads: bool) -> StepCost:
         rows = buckets.at_least(tokens) if pads else tokens
         if rows == 1:
             return 1.0
-        dense = 1.27 + 0.026 * rows if decoder.device.type == "cuda" else 1.3 + 0.15 * rows
-        experts = rows**0.42 if decoder.device.type == "cuda" else rows**0.8
-        replay = 0.05 + 0.02 * sequences if is_recurrent and tokens > sequences else 0.0  # of the accepted tokens
-        return (max(dense, experts) if decoder.config.has_experts else dense) + replay
+        if decoder.device.type == "cuda":
+            dense, experts = 1.27 + 0.026 * rows, min(0.82 + 0.18 * rows, 1.29 * rows**0.38)  # few tokens share none
+        else:
+            dense, experts = 2.3 + 0.02 * rows, max(2.3, rows**0.8)
+        replay = 0.1 + 0.03 * sequences if is_recurrent and tokens > sequences else 0.0  # of the accepted tokens
+        return (experts if decoder.config.has_experts else dense) + replay
 
     return cost

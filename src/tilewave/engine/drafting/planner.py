@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from tilewave.engine.buckets import at_least
 from tilewave.engine.drafting.drafter import Drafter
 from tilewave.engine.request import Chunk, Request
 
@@ -15,10 +16,10 @@ StepCost = Callable[[int, int], float]  # of a step with that many tokens and se
 
 _LENGTHS = (1, 2, 3, 7)  # each has CUDA graphs of its own
 _LEAST_GAIN = 1.06
-_MEMORY = 0.92  # what an outcome still counts for, a draft later
+_MEMORY = 0.97  # what an outcome still counts for, a draft later
 _PRIOR_WEIGHT = 1.5  # tokens
-_FIRST_PAUSE, _LONGEST_PAUSE = 64, 1024  # steps, after which drafts that did not pay are tried again
-_CAPTURE_STEPS = 16  # what a batch's new shape must be expected to have saved, before its CUDA graphs are captured
+_FIRST_PAUSE, _LONGEST_PAUSE = 24, 1024  # steps, after which drafts that did not pay are tried again
+_CAPTURE_STEPS = 24  # what a batch's new shape must be expected to have saved, before its CUDA graphs are captured
 
 
 class Acceptance:
@@ -44,6 +45,8 @@ class Acceptance:
         self._accepted = _MEMORY * self._accepted + accepted
         self._tried = _MEMORY * self._tried + accepted + (accepted < drafted)
         self._unused = 0
+        if self._accepted > _FIRST_PAUSE / 2:
+            self._pause = _FIRST_PAUSE
 
     def pass_over(self) -> None:
         self._unused += 1
@@ -121,11 +124,8 @@ class Planner:
             expected = sequences + sum(_expected(draft) for draft in drafts.values())
             drafting = max(draft.drafter.cost(draft.tokens) for draft in drafts.values())
             if (gain := expected / (self._cost(tokens, sequences) * (1 + drafting)) / plain) > best_gain:
-                best, best_gain, best_shape = (
-                    drafts,
-                    gain,
-                    ((sequences - 1).bit_length(), (tokens - 1).bit_length(), length),
-                )
+                best, best_gain = drafts, gain
+                best_shape = at_least(sequences), at_least(tokens), max(draft.tokens for draft in drafts.values())
         if best and sequences > 1 and self._has_graphs and self._savings[best_shape] < _CAPTURE_STEPS:
             self._savings[best_shape] += best_gain - 1
             return {}
