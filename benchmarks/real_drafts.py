@@ -22,6 +22,4 @@ for draft, length in ((None, None), ("ngram", None), (SMALL, None), (SMALL, 3)):
             speed = counts.generated_tokens / counts.generation_seconds
             same = "the same" if replies.setdefault(name, reply) == reply else "another"
             accepted = f"{counts.accepted_tokens} of {counts.drafted_tokens} accepted"
-            print(
-                f"{draft}, length {length}, {name}: {speed:.1f} tokens/s, {accepted}, {same} reply of {counts.generated_tokens} tokens"
-            )
+            print(f"{draft}, length {length}, {name}: {speed:.1f} tokens/s, {accepted}, {same} reply")
