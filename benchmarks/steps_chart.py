@@ -78,7 +78,7 @@ def draw(prompts: dict[int, float], steps: dict[int, float]) -> None:
 if __name__ == "__main__":
     prompts = prompt_seconds(tw.load("random:llama-2-7b:Q4_K_M", context=1024, prefix_cache=False, draft=None))
     steps = step_seconds(
-        tw.load("random:llama-3-8b:Q4_K_M", context=1024, cache_tokens=LARGEST_BATCH * 576), draft=None
+        tw.load("random:llama-3-8b:Q4_K_M", context=1024, cache_tokens=LARGEST_BATCH * 576, draft=None)
     )
     print(f"Prompts: {worst_inversion(prompts)}\nBatches: {worst_inversion(steps)}")
     draw(prompts, steps)

@@ -189,3 +189,9 @@ def test_a_strict_schema_that_cannot_be_enforced_is_refused(schema, keyword):
     writer.begin(Format(schema))
     with pytest.raises(HttpError, match=f"cannot enforce {keyword}"):
         writer.begin(Format(schema, strict=True))
+
+
+@pytest.mark.parametrize("schema", [{"required": [{}]}, {"required": "a"}, {"properties": []}])
+def test_a_strict_tool_with_a_malformed_schema_is_refused(schema):
+    with pytest.raises(HttpError, match="required a list of strings"):
+        Writer("Qwen35").begin(tools=[Tool("f", "", schema, strict=True)])

@@ -147,8 +147,9 @@ def _held_schemas(tools: Sequence[Tool]) -> dict[str, dict[str, Any]]:
         raise bad("tools", f"the schemas of strict or required tools may have {MAX_GRAMMAR_BYTES} bytes in all")
     held = {tool.name: enforceable(Format(tool.parameters, tool.strict), "tools") for tool in tools}
     for name, schema in held.items():
-        if not isinstance(schema.get("properties", {}), dict) or not isinstance(schema.get("required", []), list):
-            raise bad("tools", f"{name}: properties must be an object, and required a list")
+        are_names = isinstance(required := schema.get("required", []), list) and set(map(type, required)) <= {str}
+        if not are_names or not isinstance(schema.get("properties", {}), dict):
+            raise bad("tools", f"{name}: properties must be an object, and required a list of strings")
     return held
 
 
