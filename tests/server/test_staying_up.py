@@ -229,3 +229,14 @@ def test_tokens_and_properties(server, model):
     assert ask(server, "/tokenize", {"messages": HELLO["messages"]})[1]["tokens"] == model.tokenize(HELLO["messages"])
     properties = ask(server, "/props")[1]
     assert (properties["default_generation_settings"]["n_ctx"], properties["total_slots"]) == (30000, 64)
+
+
+def test_a_template_from_a_file(folder, model, tmp_path):
+    text, path = "{{ greeting }}\r\n{%- for message in messages %}{{ message.content }}{% endfor %}\r\n", tmp_path / "t"
+    path.write_bytes(text.encode("utf-8-sig"))
+    with serving(folder, "--chat-template-file", path, "--chat-template-kwargs", '{"greeting": "Hi, "}') as server:
+        assert ask(server, "/tokenize", {"messages": HELLO["messages"]})[1]["tokens"] == model.tokenize("Hi, a secret")
+    for saved in (text.encode("utf-16"), b"{% if %}"):
+        path.write_bytes(saved)
+        result = tilewave("serve", "-m", folder, "--chat-template-file", path)
+        assert (result.returncode, "is no Jinja template in UTF-8" in result.stderr) == (2, True)
