@@ -56,7 +56,7 @@ def test_greedy_tokens_equal_those_of_transformers(kind, ranks, tmp_path):
 
 
 def test_sinks_and_an_fp8_cache():
-    from tilewave.adapters.vllm.backend import Step, TilewaveImpl
+    from tilewave.adapters.vllm.backend import Metadata, TilewaveImpl
 
     torch.manual_seed(0)
     (q, k, v), sinks = torch.randn(3, 20, 2, 32), torch.randn(2)
@@ -64,7 +64,7 @@ def test_sinks_and_an_fp8_cache():
     cache, slots = torch.zeros(3, 2, 16, 64, dtype=torch.uint8), torch.arange(16, 36)
     attention = TilewaveImpl(2, 32, 32**-0.5, kv_cache_dtype="fp8", sinks=sinks)
     attention.do_kv_cache_update(layer, k, v, cache, slots)
-    step = Step(20, 20, torch.tensor([0, 20]), torch.tensor([20]), torch.tensor([[1, 2]]), slots)
+    step = Metadata(20, 20, torch.tensor([0, 20]), torch.tensor([20]), torch.tensor([[1, 2]]), slots)
     got = attention.forward(layer, q, k, v, cache, step, torch.empty_like(q))
     stored = ((own / scale).to(torch.float8_e4m3fn).float() * scale for own, scale in ((k, 0.01), (v, 0.02)))
     assert nmse(got, reference.attend(q, *stored, causal=True, sinks=sinks)[0]) < 1e-10
