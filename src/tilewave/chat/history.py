@@ -4,13 +4,13 @@ Each changes a message by what lies beside it, and never moves one. So a chat th
 the prefix cache finds them.
 """
 
-import json
 from collections.abc import Callable, Sequence
 from hashlib import blake2b
 from itertools import takewhile
 from typing import Any
 
 from tilewave.chat.families.family import Family
+from tilewave.chat.families.json_calls import dumps
 from tilewave.chat.messages import REASONING, Turn
 
 Rewrite = Callable[[list[Turn]], list[Turn]]
@@ -105,7 +105,7 @@ def short_ids(turns: list[Turn]) -> list[Turn]:
 
 def arguments_as_json(turns: list[Turn]) -> list[Turn]:
     def written(call: dict[str, Any]) -> dict[str, Any]:
-        return call | {"function": call["function"] | {"arguments": _json(call["function"]["arguments"])}}
+        return call | {"function": call["function"] | {"arguments": dumps(call["function"]["arguments"])}}
 
     return _each_call(turns, written)
 
@@ -171,7 +171,7 @@ def results_as_text(turns: list[Turn]) -> list[Turn]:
 
 
 def with_tools_described(family: Family, tools: Sequence[Any], turns: list[Turn]) -> list[Turn]:
-    listed = "\n".join(_json(tool.get("function", tool)) for tool in tools)
+    listed = "\n".join(dumps(tool.get("function", tool)) for tool in tools)
     example = family.write([{"name": "NAME", "arguments": {"PARAMETER": "VALUE"}}])
     instructions = {"role": "system", "content": f"You can call these tools:\n{listed}\nTo call one, write {example}"}
     return (
@@ -191,7 +191,3 @@ def _each_call(turns: list[Turn], change: Callable[[dict[str, Any]], dict[str, A
 
 def _joined(turns: Sequence[Turn]) -> Turn:
     return turns[0] if len(turns) == 1 else turns[0] | {"content": "\n\n".join(str(turn["content"]) for turn in turns)}
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -9,7 +9,7 @@ Schema = Mapping[str, Any]
 
 _MOST_ALTERNATIVES = 256
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as templates write them
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as templates write them
 _STRING_LIMITS = {"pattern", "format", "minLength", "maxLength"}
 
 
@@ -97,7 +97,7 @@ def typed(text: str, choices: list[dict[str, Any]]) -> str:
     if any(text in (_values(choice) or ()) for choice in choices):
         return as_string
     written = text.strip() if allowed and "string" not in allowed else text
-    written = _PYTHON_WORDS.get(written, written) if allowed else written
+    written = PYTHON_WORDS.get(written, written) if allowed else written
     try:
         value = json.loads(written, parse_int=lambda _: 0, parse_float=lambda _: 0.0, parse_constant=refuse_constant)
     except (ValueError, RecursionError):
@@ -117,14 +117,18 @@ def has_sets(schema: Any) -> bool:
     return any(part.get("uniqueItems") is True for part in objects_in(schema))
 
 
-def objects_in(value: Any) -> Iterator[Mapping[str, Any]]:
-    pending = [value]
+def nested(value: Any) -> Iterator[tuple[Any, int]]:
+    """Every object and array in it, with its depth."""
+    pending = [(value, 1)]
     while pending:
-        if isinstance(value := pending.pop(), Mapping):
-            yield value
-            pending += value.values()
-        elif isinstance(value, list):
-            pending += value
+        value, depth = pending.pop()
+        if isinstance(value, Mapping | list):
+            yield value, depth
+            pending += ((member, depth + 1) for member in (value if isinstance(value, list) else value.values()))
+
+
+def objects_in(value: Any) -> Iterator[Mapping[str, Any]]:
+    return (part for part, _ in nested(value) if isinstance(part, Mapping))
 
 
 def without_repeats(text: str, root: Schema) -> str:

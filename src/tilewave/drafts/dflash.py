@@ -18,7 +18,7 @@ from tilewave.layers.batch import Batch
 from tilewave.layers.cache import Cache
 from tilewave.layers.config import NEOX, Config, Heads, pattern, sliding_windows
 from tilewave.layers.decoder import Block, Decoder
-from tilewave.layers.draft import DraftNetwork, Guesses, places_by_depth, select_rows, starts_of
+from tilewave.layers.draft import DraftNetwork, Guesses, first_tokens, starts_of
 from tilewave.layers.linear import Linear
 from tilewave.layers.norm import RmsNorm
 from tilewave.ops.attention import attention, paged_attention
@@ -69,7 +69,7 @@ class DFlash(DraftNetwork):
     def guesses(self, batch: Batch, carried: Tensor, caches: list[Any]) -> Guesses:
         starts, size = starts_of(batch), self._size
         offsets = torch.arange(size, dtype=torch.int32, device=starts.device)
-        first = select_rows(batch.tokens, places_by_depth(batch)[0].clamp(max=len(batch.tokens) - 1))
+        first = first_tokens(batch)
         x = self._target.embed(torch.where(offsets == 0, first[:, None], self._mask_token).flatten())
         bounds = torch.arange(0, len(x) + 1, size, dtype=torch.int32, device=starts.device)
         blocks = replace(batch, positions=(starts[:, None] + offsets).flatten(), seq_lens=starts, cu_seqlens=bounds)

@@ -13,7 +13,7 @@ from tilewave.layers.batch import Batch
 from tilewave.layers.cache import PagedKV
 from tilewave.layers.config import Config
 from tilewave.layers.decoder import Decoder
-from tilewave.layers.draft import DraftNetwork, Guesses, places_by_depth, select_rows, starts_of
+from tilewave.layers.draft import DraftNetwork, Guesses, first_tokens, starts_of
 from tilewave.layers.linear import Linear
 from tilewave.layers.mlp import Mlp
 from tilewave.layers.norm import RmsNorm
@@ -57,10 +57,7 @@ class Gemma4Assistant(DraftNetwork):
         return self._target_norm.apply(hidden)
 
     def guesses(self, batch: Batch, carried: Tensor, caches: list[Any]) -> Guesses:
-        starts, tokens = (
-            starts_of(batch),
-            select_rows(batch.tokens, places_by_depth(batch)[0].clamp(max=len(batch.tokens) - 1)),
-        )
+        starts, tokens = starts_of(batch), first_tokens(batch)
         single = replace(batch, positions=starts, seq_lens=starts, cu_seqlens=None, max_query_len=1, schedules={})
         while True:
             x = self._before(torch.cat([self._target.embed(tokens) * self.carried_size**0.5, carried], 1))

@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from tilewave.chat.schemas import pointed_at
+from tilewave.chat.schemas import nested, pointed_at
 from tilewave.errors import InvalidTypeError, InvalidValueError
 
 MAX_BYTES = 2**16
@@ -43,16 +43,6 @@ def enforceable(schema: Any) -> tuple[dict[str, Any], set[str]]:
 
 def unusable(cause: object) -> InvalidValueError:
     return InvalidValueError(f"the JSON schema cannot be used: {cause}")
-
-
-def nested(value: Any) -> Iterator[tuple[Any, int]]:
-    """Every object and array in it, with its depth."""
-    pending = [(value, 1)]
-    while pending:
-        value, depth = pending.pop()
-        if isinstance(value, dict | list):
-            yield value, depth
-            pending += ((member, depth + 1) for member in (value.values() if isinstance(value, dict) else value))
 
 
 def _check_depth(root: dict[str, Any]) -> None:

@@ -50,6 +50,11 @@ def places_by_depth(batch: Batch) -> Tensor:
     return torch.where(places < batch.cu_seqlens[1:], places, len(batch.tokens))
 
 
+def first_tokens(batch: Batch) -> Tensor:
+    """[B]. That of padding may be any."""
+    return select_rows(batch.tokens, places_by_depth(batch)[0].clamp(max=len(batch.tokens) - 1))
+
+
 def with_spare_row(x: Tensor) -> Tensor:
     """For what is put at the place T."""
     return torch.cat([x, x[:1]])

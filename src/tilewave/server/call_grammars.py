@@ -7,6 +7,7 @@ from typing import Any
 
 from tilewave.chat import schemas
 from tilewave.chat.families.family import StrictCall, Tags
+from tilewave.chat.families.json_calls import dumps
 from tilewave.errors import InvalidValueError
 
 MAX_BYTES = 2**21  # of all the grammars for one request
@@ -81,7 +82,7 @@ class CallGrammar:
                 f"{text_opening} {self._text(tags.text_closing)}" + f' | {opening} "null" {closing}' * has_null
             )
         if words := schemas.words(choices):
-            return self._rule(f"{text_opening} ({' | '.join(map(_quoted, words))}) {self._literal(tags.text_closing)}")
+            return self._rule(f"{text_opening} ({' | '.join(map(dumps, words))}) {self._literal(tags.text_closing)}")
         return self._rule(f"{opening} {self._json(self._property(key))} {closing}")
 
     def _property(self, key: str) -> Mapping[str, Any]:
@@ -94,7 +95,7 @@ class CallGrammar:
         """Anything up to and including `closing`."""
         first, *others = self._pieces(closing)
         if not others:
-            self._rules.append(f"r{len(self._rules)}[suffix={_quoted(closing)}]: /(?s:.*)/")
+            self._rules.append(f"r{len(self._rules)}[suffix={dumps(closing)}]: /(?s:.*)/")
             return f"r{len(self._rules) - 1}"
         ending = re.escape(first).replace("/", r"\/")
         return f"/(?s:.*){ending}/ {self._literal(''.join(others))}"
@@ -104,7 +105,7 @@ class CallGrammar:
 
     def _literal(self, text: str) -> str:
         pieces = enumerate(self._pieces(text))
-        items = [f"<[{self._special_tokens[piece]}]>" if n % 2 else _quoted(piece) for n, piece in pieces if piece]
+        items = [f"<[{self._special_tokens[piece]}]>" if n % 2 else dumps(piece) for n, piece in pieces if piece]
         return " ".join(items) or '""'
 
     def _pieces(self, text: str) -> Sequence[str]:
@@ -118,7 +119,3 @@ class CallGrammar:
             raise InvalidValueError("its grammar is too large; make its schema smaller, or set strict to false")
         self._rules.append(f"r{len(self._rules)}: {body}")
         return f"r{len(self._rules) - 1}"
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)

@@ -162,7 +162,7 @@ def _check_size(chat: Chat) -> None:
             raise HttpError(400, f"the request has more than {limit} {name}")
     if not chat.messages:
         raise HttpError(400, "the request has no message")
-    for count, (_, depth) in enumerate(json_schema.nested([tool.parameters for tool in chat.tools])):
+    for count, (_, depth) in enumerate(schemas.nested([tool.parameters for tool in chat.tools])):
         if depth > json_schema.MAX_DEPTH + 1:
             raise bad("tools", f"a schema is nested more than {json_schema.MAX_DEPTH} deep")
         if count > MAX_TOOL_VALUES:

@@ -133,10 +133,8 @@ class Exchange(Response):
         async for updates in batches:
             events: list[str] = []
             if updates and is_first:
-                events, is_first = (
-                    list(api.first_events(Usage.of(replies, api.query.copies)._replace(generated=0))),
-                    False,
-                )
+                events += api.first_events(Usage.of(replies, api.query.copies)._replace(generated=0))
+                is_first = False
             events += (event for update in updates for event in api.events(update))
             if not events and time.perf_counter() - last_sent >= _KEEP_ALIVE_SECONDS:
                 events += api.keep_alive()
@@ -147,7 +145,8 @@ class Exchange(Response):
     async def _updates(self, replies: Sequence[Reply], copies: int) -> AsyncGenerator[list[Update]]:
         """A client that reads slowly gets fewer and longer ones. While nothing happens, empty lists come."""
         service, unfinished = self._service, {reply.request: reply for reply in replies}
-        submitted, times = time.perf_counter(), list[float]()  # of the first token and of the latest
+        submitted = time.perf_counter()
+        times: tuple[float, float] | None = None  # of the first token and of the latest
         try:
             with service.relay.generating(list(unfinished)) as inbox:
                 while unfinished:
@@ -159,7 +158,7 @@ class Exchange(Response):
                             raise HttpError.of(event.error)
                         by_request[event.request].append(event)
                         if event.token is not None:
-                            times[1:] = [event.time] if times else [event.time] * 2
+                            times = times[0] if times else event.time, event.time
                     updates = [unfinished[request].add(events) for request, events in by_request.items()]
                     for request in [update.reply.request for update in updates if update.reply.finish]:
                         del unfinished[request]

@@ -8,10 +8,10 @@ from tilewave.chat.families.family import Call, Family, StrictCall, Tags
 from tilewave.chat.families.json_calls import dumps
 from tilewave.chat.reader import MalformedError, Reading
 from tilewave.chat.reply import Reply
+from tilewave.chat.schemas import PYTHON_WORDS
 
 _QUOTE = '<|"|>'
 _MOST_DEPTH = 64
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _TAGS = Tags("{}:", "", "{}:" + _QUOTE, _QUOTE, separator=",", is_sorted=True)
 
 
@@ -75,7 +75,7 @@ def _read_value(reply: Reply, depth: int) -> Reading[None]:
     else:
         word, ending = yield from reply.read_name(",", "}", "]")
         reply.at -= len(ending)
-        reply.write(_PYTHON_WORDS.get(word, word))
+        reply.write(PYTHON_WORDS.get(word, word))
 
 
 def _read_text(reply: Reply) -> Reading[None]:
