@@ -23,7 +23,7 @@ from tilewave.formats.qtensor import planes_of
 from tilewave.ops.attention.cases import AttentionCase
 from tilewave.ops.experts.cases import ExpertCase
 from tilewave.ops.linear.cases import LinearCase
-from tilewave.runtime import dispatch, replay
+from tilewave.runtime import backends, dispatch, replay
 from tilewave.runtime.compat import compiler, pytorch
 from tilewave.runtime.tensor_spec import TensorSpec
 
@@ -151,7 +151,7 @@ def run(plan, tensors, start=None):
 
 def grow_a_cache():
     """The third length is launched from a template."""
-    dispatch.kernel_target = lambda *_: TARGET
+    backends.kernel_target = lambda *_: TARGET
     for keys in (300, 301, 302):
         q, k, v, out = (torch.zeros(2, 8, tokens, 64).half().transpose(1, 2) for tokens in (90, keys, keys, 90))
         tensors = {"q": q, "k": k, "v": v, "out": out}

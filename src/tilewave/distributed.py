@@ -16,7 +16,7 @@ from tilewave.errors import InvalidValueError
 from tilewave.formats.qtensor import Stored
 from tilewave.ops import attention as local
 from tilewave.ops.merge import merge_attention
-from tilewave.runtime.dispatch import check_call, portable
+from tilewave.runtime.dispatch import check_call
 
 __all__ = ["attention", "paged_attention"]
 
@@ -71,7 +71,8 @@ def _across(
     sinks, wants_lse, out = options.pop("sinks", None), options.pop("return_lse", False), options.pop("out", None)
 
     outs, lses = (_gathered(part, group) for part in attend(**options, return_lse=True))
-    merged, lse = merge_attention(outs, lses, sinks=sinks, backend=portable(options.get("backend")))
+    backend = None if options.get("backend") in ("hopper", "cpu") else options.get("backend")  # which have no merge
+    merged, lse = merge_attention(outs, lses, sinks=sinks, backend=backend)
     merged = merged if out is None else out.copy_(merged)
     return (merged, lse) if wants_lse else merged
 

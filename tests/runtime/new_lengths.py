@@ -11,7 +11,7 @@ import torch
 
 import tilewave as tw
 from tilewave import target as targets
-from tilewave.runtime import dispatch
+from tilewave.runtime import backends, dispatch
 from tilewave.runtime.compat import compiler, pytorch
 
 TARGET, STEPS = targets.named(sys.argv[1]), int(sys.argv[2])
@@ -113,7 +113,7 @@ def outcome(call, step):
     return list(events)
 
 
-dispatch.kernel_target = lambda *_: TARGET
+backends.kernel_target = lambda *_: TARGET
 compiler.load = load
 compiler.starter = lambda binary: (
     lambda grid, stream, arguments: lambda: events.append((binary, grid, plain(arguments)))

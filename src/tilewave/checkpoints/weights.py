@@ -17,6 +17,7 @@ from tilewave.checkpoints.checkpoint import Checkpoint, TensorInfo
 from tilewave.errors import IgnoredWarning, ModelError
 from tilewave.formats.qtensor import QTensor, Stored, values_of
 from tilewave.formats.table import Format
+from tilewave.runtime.preference import Preference
 
 _IN_LAYER = re.compile(r"(.*?\.)(\d+)\.")
 _DERIVED = "rotary_emb.inv_freq"  # old checkpoints store this, which follows from the config
@@ -35,13 +36,13 @@ class WeightLoader:
         dtype: torch.dtype,
         *,
         keep_quantized: bool,
-        backend: str | None,
+        preference: Preference,
         read: Callable[[str], Stored] | None = None,
     ) -> None:
         self.checkpoint = checkpoint
         self.device = device
         self.dtype = dtype
-        self.backend = backend  # for the layers that are built from these weights
+        self.preference = preference  # for the decoder that is built from these weights
         self._keep_quantized = keep_quantized
         self._read_stored = read or partial(checkpoint.read, device=device)
         self._prefix = ""

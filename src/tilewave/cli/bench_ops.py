@@ -29,10 +29,10 @@ def command(
 ) -> None:
     """Time the kernels beside every installed peer and the card's ceilings."""
     wanted = pattern("--only", only)
-    from tilewave.runtime import arguments, dispatch
+    from tilewave.runtime import arguments, backends
     from tilewave.tools import bench_ops, machine, suites
 
-    dispatch.check_backend(backend)
+    backends.check_backend(backend)
     device = arguments.device(None)
     cases = suites.read(suite) if suite else suites.built_in(device)
     chosen = {name: case for name, case in cases.items() if wanted.search(name)}

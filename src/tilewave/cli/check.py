@@ -27,7 +27,7 @@ def command(
 ) -> None:
     """Check every op on this machine's device, or on an emulated one, against float64."""
     chosen = pattern("--params", params)
-    from tilewave.runtime import arguments, dispatch
+    from tilewave.runtime import arguments, backends
     from tilewave.tools import check, ggml_cases, ggml_ops, machine
 
     chip = None
@@ -40,7 +40,7 @@ def command(
             )
         chip, device, backend = emulator.emulated(target), "cpu", "triton"
     place, listed = arguments.device(device), ggml_cases.read(cases) if cases else check.built_in()
-    dispatch.check_backend(backend)
+    backends.check_backend(backend)
     if ops is not None:
         known = list(dict.fromkeys(case.op for case in check.built_in()))
         ours = {name: op.name for name, op in ggml_ops.OPS.items()}

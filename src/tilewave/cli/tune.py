@@ -18,10 +18,10 @@ def command(
     chosen = pattern("--only", only)
     import torch
 
-    from tilewave.runtime import arguments, dispatch, tuning
+    from tilewave.runtime import arguments, backends, tuning
 
     place = arguments.device(device)
-    if isinstance(target := dispatch.kernel_target("triton", place, None, forced=False), str):
+    if isinstance(target := backends.kernel_target("triton", place, None, forced=False), str):
         raise UnsupportedError(f"there are no kernels to tune: {target}")
     from tilewave.tools.tune import bench, slots, tune
 

@@ -23,7 +23,6 @@ from tilewave.layers.linear import Linear
 from tilewave.layers.norm import RmsNorm
 from tilewave.ops.attention import attention, paged_attention
 from tilewave.ops.merge import merge_attention
-from tilewave.runtime.dispatch import portable
 
 _MOST_BLOCK = 64
 
@@ -81,7 +80,7 @@ class DFlash(DraftNetwork):
 
     def _attend(self, index: int, x: Tensor, blocks: Batch, cache: Cache) -> Tensor:
         """The context is in the KV cache, and the block's own keys are not."""
-        mixer, window, backend = self._mixers[index], self._windows[index], portable(self._target.backend)
+        mixer, window = self._mixers[index], self._windows[index]
         q, k, v = mixer.project(self._blocks[index].mixer_norm(x), mixer.heads.count, *[mixer.heads.kv_count] * 2)
         q, k = mixer.rotate(q, mixer.q_norm, blocks, cache), mixer.rotate(k, mixer.k_norm, blocks, cache)
         q, k, v = (
@@ -93,11 +92,10 @@ class DFlash(DraftNetwork):
             causal=False,
             window=(window - 1 - self._size if window else -1, -1),  # the queries lie a block beyond the last key
             return_lse=True,
-            backend=backend,
         )  # fmt: skip
         by_sequence = (part.unflatten(0, (-1, self._size)) for part in (q, k, v))
-        out, lse = attention(*by_sequence, causal=self._causal[index], return_lse=True, backend=backend)
-        merged = merge_attention([context[0], out.flatten(0, 1)], [context[1], lse.flatten(0, 1)], backend=backend)[0]
+        out, lse = attention(*by_sequence, causal=self._causal[index], return_lse=True)
+        merged = merge_attention([context[0], out.flatten(0, 1)], [context[1], lse.flatten(0, 1)])[0]
         return (merged.to(x.dtype) if cache.v_hadamard is None else merged.to(x.dtype) @ cache.v_hadamard).flatten(1)
 
 

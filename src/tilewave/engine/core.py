@@ -19,7 +19,6 @@ from tilewave.engine.step import QueuedStep
 from tilewave.errors import InvalidValueError, NumericalError, OutOfMemoryError
 from tilewave.ops.sample.problem import NOT_FINITE
 from tilewave.runtime import memory
-from tilewave.runtime.dispatch import portable
 from tilewave.runtime.transfers import download
 
 
@@ -34,7 +33,7 @@ class Engine:
     ) -> None:
         self.runner = runner
         self.scheduler = Scheduler(runner.limits, runner.cache_manager(prefix_cache), planner)
-        self._sampler = Sampler(runner.vocabulary, runner.table, suppressed_tokens, portable(runner.backend))
+        self._sampler = Sampler(runner.vocabulary, runner.table, suppressed_tokens, runner.preference)
         self._planner = planner
         self._under_way: QueuedStep | None = None
 

@@ -40,11 +40,10 @@ def _places(tokens: int, sequences: int) -> dict[str, slice]:
 class Inputs:
     """Under capture, its methods stand for whichever step is uploaded before each replay."""
 
-    def __init__(self, largest: Shape, table: SequenceTable, caches: CacheMemory, backend: str | None) -> None:
+    def __init__(self, largest: Shape, table: SequenceTable, caches: CacheMemory) -> None:
         device = caches.device
         self._table = table
         self._spare_row = len(table.computed) - 1
-        self._backend = backend
         self._has_pages = caches.block_bytes["pages"] > 0
         self._has_window = caches.window > 0
         self._rotary = rotary = caches.varying_rotary
@@ -105,7 +104,7 @@ class Inputs:
         lists = [PageLists(fields["pages"], fields["cu_pages"], self._zeros[: shape.sequences])]
         if self._has_window:
             lists.append(PageLists(fields["pages"], fields["cu_window_pages"], fields["first_window_pages"]))
-        prepared = [prepare(self._table, step, pages, shape.pages, PAGE_SIZE, backend=self._backend) for pages in lists]
+        prepared = [prepare(self._table, step, pages, shape.pages, PAGE_SIZE) for pages in lists]
         full, window = prepared[0], prepared[-1]
         return Batch(
             tokens=full.tokens,
@@ -127,7 +126,7 @@ class Inputs:
 
     def advance(self, shape: Shape, sampled: Tensor, counts: Tensor) -> None:
         fields, step = self._fields(shape.tokens, shape.sequences)
-        advance(self._table, step, sampled, fields["cu_sampled"], counts, backend=self._backend)
+        advance(self._table, step, sampled, fields["cu_sampled"], counts)
 
 
 def _leading(uploaded: Tensor, staging: Tensor, half: int, count: int) -> tuple[Tensor, Tensor]:

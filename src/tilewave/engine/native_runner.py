@@ -31,8 +31,9 @@ from tilewave.layers.draft import select_rows
 from tilewave.ops.attention import paged_attention
 from tilewave.ops.norm import rms_norm
 from tilewave.runtime import memory
-from tilewave.runtime.dispatch import explain, portable
+from tilewave.runtime.dispatch import explain
 from tilewave.runtime.launch import ceil_div
+from tilewave.runtime.preference import preferring
 
 
 class NativeRunner:
@@ -42,7 +43,7 @@ class NativeRunner:
         self.device = decoder.device
         self.dtype = decoder.dtype
         self.vocabulary = decoder.config.vocab_size
-        self.backend = decoder.backend
+        self.preference = decoder.preference
         self.runs_ahead = self.pads = self.device.type == "cuda"
         self.decoder = decoder
         self.format = format
@@ -62,7 +63,7 @@ class NativeRunner:
         sequences = buckets.at_least(limits.sequences)
         rows = max(sequences, buckets.at_least(limits.verified_tokens))
         largest = Shape(max(buckets.at_least(limits.step_tokens), rows), sequences, self._most_pages, 0)
-        self._inputs = Inputs(largest, self.table, self.caches, portable(self.backend))
+        self._inputs = Inputs(largest, self.table, self.caches)
         self.sampled = torch.zeros(rows, dtype=torch.int32, device=self.device)
         self._counts = torch.zeros(sequences, dtype=torch.int32, device=self.device)
         self._shape = largest  # of the last step
@@ -85,7 +86,8 @@ class NativeRunner:
             return self._backend_of_kernels()
         cache, table = next(iter(self.caches.paged.values())), self.sampled[:1]
         q = torch.empty(1, cache.spec.heads, cache.spec.head_size, dtype=self.format.dtype, device=self.device)
-        return explain(paged_attention, q, cache.k, cache.v, table[None], table, backend=self.backend).backend
+        with preferring(self.preference):
+            return explain(paged_attention, q, cache.k, cache.v, table[None], table).backend
 
     def cache_bytes(self) -> int:
         """What is left for the KV cache, beside the CUDA graphs that are captured by now."""
@@ -148,14 +150,15 @@ class NativeRunner:
             hidden, logits = self._forward(shape)
         kept: dict[int, Tensor] = {}
         if keeping:
-            by_chunk = (logits if query_len else self.decoder.logits(hidden))[:tokens].split(counts)
+            by_chunk = (logits if query_len else self._logits_of(hidden))[:tokens].split(counts)
             kept = {index: by_chunk[index].to(torch.float32, copy=True) for index in keeping}
         return Logits(logits[: len(chunks) + drafts].float(), kept)
 
     def advance(self) -> Tensor:
         shape = self._shape
         counts = self._counts[: shape.sequences]
-        self._inputs.advance(shape, self.sampled, counts)
+        with preferring(self.preference):
+            self._inputs.advance(shape, self.sampled, counts)
         if self.graphs is None:
             self._commit(counts)
         elif self._has_commit(shape):
@@ -200,17 +203,23 @@ class NativeRunner:
 
     def _draft(self, shape: Shape, depth: int, is_short: bool) -> None:
         assert self.drafter
-        self.drafter.draft(self._inputs.batch(shape), self._inputs.rows(shape), self._draft_caches, depth, is_short)
+        with preferring(self.preference):
+            self.drafter.draft(self._inputs.batch(shape), self._inputs.rows(shape), self._draft_caches, depth, is_short)
 
     def _forward(self, shape: Shape) -> tuple[Tensor, Tensor]:
         """Run the uploaded step. Returns all the hidden states, and the logits that are sampled from."""
-        batch = self._inputs.batch(shape)
-        hidden = self.decoder(batch, self.caches.of_layers)
-        if self.drafter:
-            self.drafter.follow(batch, self._inputs.rows(shape), hidden, self._draft_caches)
+        with preferring(self.preference):
+            batch = self._inputs.batch(shape)
+            hidden = self.decoder(batch, self.caches.of_layers)
+            if self.drafter:
+                self.drafter.follow(batch, self._inputs.rows(shape), hidden, self._draft_caches)
         self._commits = batch.commits
         last = hidden if batch.logit_rows is None else select_rows(hidden, batch.logit_rows)
-        return hidden, self.decoder.logits(last)
+        return hidden, self._logits_of(last)
+
+    def _logits_of(self, hidden: Tensor) -> Tensor:
+        with preferring(self.preference):
+            return self.decoder.logits(hidden)
 
     def _forward_to_buffer(self, shape: Shape) -> None:
         self._logits[: shape.logit_rows].copy_(self._forward(shape)[1])
@@ -222,9 +231,11 @@ class NativeRunner:
 
     def _commit(self, counts: Tensor) -> None:
         commits, self._commits = self._commits, []
-        for commit in commits:
-            commit(kept=counts)
+        with preferring(self.preference):
+            for commit in commits:
+                commit(kept=counts)
 
     def _backend_of_kernels(self) -> str:
         x = torch.empty(1, 16, dtype=self.dtype, device=self.device)
-        return explain(rms_norm, x, None, 1.0, backend=portable(self.backend)).backend
+        with preferring(self.preference):
+            return explain(rms_norm, x, None, 1.0).backend

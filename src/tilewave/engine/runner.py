@@ -10,6 +10,7 @@ from tilewave.engine.kv_cache.manager import CacheManager
 from tilewave.engine.limits import Limits
 from tilewave.engine.request import Chunk
 from tilewave.ops.prepare import SequenceTable
+from tilewave.runtime.preference import Preference
 
 
 class Logits(NamedTuple):
@@ -23,7 +24,7 @@ class Runner(Protocol):
     device: torch.device
     dtype: torch.dtype
     vocabulary: int
-    backend: str | None  # as it was asked for
+    preference: Preference
     limits: Limits
     runs_ahead: bool  # whether a step should be queued before the last one's tokens are read
     table: SequenceTable

@@ -15,6 +15,7 @@ from tilewave.engine.request import Chunk
 from tilewave.ops.prepare import SequenceTable
 from tilewave.ops.sample import sample
 from tilewave.ops.sample.problem import Row
+from tilewave.runtime.preference import Preference, preferring
 from tilewave.runtime.transfers import upload
 
 _LEAST_TEMPERATURE, _MOST_TEMPERATURE = 1e-30, 1e30  # what float32 can divide by
@@ -31,12 +32,14 @@ def logit_rows(chunks: Sequence[Chunk]) -> list[LogitRow]:
 
 
 class Sampler:
-    def __init__(self, vocabulary: int, table: SequenceTable, suppressed: Collection[int], backend: str | None) -> None:
+    def __init__(
+        self, vocabulary: int, table: SequenceTable, suppressed: Collection[int], preference: Preference
+    ) -> None:
         """`suppressed` are tokens that the model's files say it must never write."""
         self._vocabulary = vocabulary
         self._table = table
         self._device = table.computed.device
-        self._backend = backend
+        self._preference = preference
         self._suppressed = torch.tensor([token for token in suppressed if token < vocabulary], device=self._device)
         self.penalties = Penalties(vocabulary, table)
 
@@ -54,7 +57,8 @@ class Sampler:
         self.penalties.apply(logits, chunks)
         if any(chunk.request.logit_bias for chunk in chunks):
             self._add_biases(logits, logit_rows(chunks))
-        sample(logits, settings, out, backend=self._backend)
+        with preferring(self._preference):
+            sample(logits, settings, out)
 
     def forbid(self, logits: Tensor, allowed: Mapping[int, np.ndarray]) -> None:
         """In these rows, leave only the tokens whose bit is set."""

@@ -23,6 +23,7 @@ from tilewave.models import SAFETENSORS
 from tilewave.ops.attention import attention
 from tilewave.runtime.dispatch import explain
 from tilewave.runtime.memory import allocating
+from tilewave.runtime.preference import Preference
 
 _OWN = ", ".join(SAFETENSORS)
 
@@ -44,7 +45,7 @@ class TransformersRunner:
     ) -> None:
         self.device = device
         self.dtype = dtype
-        self.backend = backend
+        self.preference = Preference(backend)
         self.runs_ahead = False
         self.warm_up_seconds = 0.0
         self.sampled = torch.zeros(sequences, dtype=torch.int32, device=device)
@@ -104,7 +105,7 @@ class TransformersRunner:
         text = self._text
         size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
         q = torch.empty(1, 1, 1, size + -size % 8, dtype=self.dtype, device=self.device)
-        return explain(attention, q, q, q, backend=self.backend).backend
+        return explain(attention, q, q, q, backend=self.preference.backend).backend
 
 
 def _load(

@@ -19,8 +19,10 @@ from tilewave.layers.decoder import Decoder
 from tilewave.ops.sample import sample
 from tilewave.ops.sample.problem import Row
 from tilewave.runtime import memory
-from tilewave.runtime.dispatch import dry_run, kernel_target, portable
+from tilewave.runtime.backends import kernel_target
+from tilewave.runtime.dispatch import dry_run
 from tilewave.runtime.launch import ceil_div
+from tilewave.runtime.preference import preferring
 
 _LEAST_STEP = 128  # tokens, to which a lack of memory may shorten a step
 
@@ -111,7 +113,7 @@ def begin_compiling(
     `layers` has one of each kind, since the others launch the same kernels.
     """
     target = kernel_target("triton", device, None, forced=False)
-    if isinstance(target, str) or skeleton.backend == "torch":
+    if isinstance(target, str) or skeleton.preference.backend == "torch":
         return []
     from tilewave.runtime.compat import compiler
 
@@ -120,13 +122,13 @@ def begin_compiling(
     limits = replace(limits, cache_tokens=limits.cache_tokens or limits.context, device_bytes=None)
     runner = NativeRunner(skeleton, format, limits)
     runner.pads = True
-    with dry_run(target) as reports:
+    with dry_run(target) as reports, preferring(skeleton.preference):
         for shape in {runner.shape(size) for size in steps}:
             runner.rehearse(shape, layers)
         logits, settings = (
             torch.empty(1, n, dtype=torch.float32, device="meta") for n in (runner.vocabulary, len(Row()))
         )
-        sample(logits, settings, runner.sampled[:1], backend=portable(skeleton.backend))
+        sample(logits, settings, runner.sampled[:1])
     launches = [launch for report in reports for launch in report.launches]
     # Attention's kernels take longest, so they go first.
     launches.sort(key=lambda launch: not launch.name.endswith(("prefill", "decode")))

@@ -16,7 +16,6 @@ from tilewave.layers.norm import Normed, RmsNorm
 from tilewave.ops.attention import layer_attention, plain
 from tilewave.ops.cache import layer_rope_and_write_kv, write_kv
 from tilewave.ops.rope import rope_by_table
-from tilewave.runtime.dispatch import portable
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,6 @@ class Attention:
     window: int | None  # the keys that a query sees, if that is limited
     scale: float | None
     sinks: Tensor | None
-    backend: str | None
 
     @classmethod
     def load(
@@ -56,7 +54,7 @@ class Attention:
         output = Linear.load(weights, {"o_proj": config.hidden_size}, heads.count * heads.size)
         logits = weights.tensor("sinks", heads.count, dtype=torch.float32) if sinks else None
         heads.rotary.place(weights.device)
-        return cls(heads, qkv, q_norm, k_norm, output, window, scale, logits, weights.backend)
+        return cls(heads, qkv, q_norm, k_norm, output, window, scale, logits)
 
     @property
     def cache_spec(self) -> CacheSpec:
@@ -79,27 +77,27 @@ class Attention:
 
     def rotate_and_store(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, cache: Cache) -> Tensor:
         """Write K and V to the KV cache, and return Q as `attend` takes it."""
-        rotary, backend, slots = self.heads.rotary, portable(self.backend), cache.pages(batch).slots
+        rotary, slots = self.heads.rotary, cache.pages(batch).slots
         if cache.v_hadamard is not None:
             v = v @ cache.v_hadamard
         if cache.k_hadamard is not None:
-            write_kv(self.rotate(k, self.k_norm, batch, cache), v, cache.k, cache.v, slots, backend=backend)
+            write_kv(self.rotate(k, self.k_norm, batch, cache), v, cache.k, cache.v, slots)
             return self.rotate(q, self.q_norm, batch, cache)
         norms = (self.q_norm.weight, self.k_norm.weight) if self.q_norm and self.k_norm else None
         epsilon = self.q_norm.epsilon if self.q_norm else 0.0
         return layer_rope_and_write_kv(
             q, k, v, batch.positions, rotary.spec, cache.k, cache.v, slots,
-            table=rotary.table(batch), norms=norms, epsilon=epsilon, backend=backend,
+            table=rotary.table(batch), norms=norms, epsilon=epsilon,
         )  # fmt: skip
 
     def rotate(self, x: Tensor, norm: RmsNorm | None, batch: Batch, cache: Cache) -> Tensor:
         """Q or K by itself."""
         rotary, x = self.heads.rotary, norm.apply(x) if norm else x
-        x = rope_by_table(x, batch.positions, rotary.spec, rotary.table(batch), portable(self.backend))
+        x = rope_by_table(x, batch.positions, rotary.spec, rotary.table(batch))
         return x if cache.k_hadamard is None else x @ cache.k_hadamard
 
     def attend(self, q: Tensor, batch: Batch, cache: Cache) -> Tensor:
-        return attend(q, batch, cache, window=self.window, scale=self.scale, sinks=self.sinks, backend=self.backend)
+        return attend(q, batch, cache, window=self.window, scale=self.scale, sinks=self.sinks)
 
 
 def attend(
@@ -110,7 +108,6 @@ def attend(
     window: int | None = None,
     scale: float | None,
     sinks: Tensor | None = None,
-    backend: str | None,
 ) -> Tensor:
     """[T, heads, D] -> [T, heads, Dv], once the step's keys are in the KV cache."""
     queries, table = q.to(cache.format.dtype), cache.pages(batch).block_table
@@ -126,6 +123,5 @@ def attend(
             scale=scale,
             sinks=sinks,
             schedule=batch.schedules.setdefault((window, q.shape, cache.v.shape[2:]), {}),
-            backend=backend,
         )  # fmt: skip
     return out.to(q.dtype) if cache.v_hadamard is None else out.to(q.dtype) @ cache.v_hadamard

@@ -18,7 +18,7 @@ from tilewave.layers.linear import Linear
 from tilewave.layers.mlp import Mlp
 from tilewave.layers.norm import Normed, RmsNorm
 from tilewave.ops.embed import embed
-from tilewave.runtime.dispatch import portable
+from tilewave.runtime.preference import Preference
 
 
 class Mixer(Protocol):
@@ -82,7 +82,7 @@ class Decoder:
     epilogue: Callable[[Tensor], Tensor] | None  # of the logits
     device: torch.device
     dtype: torch.dtype
-    backend: str | None
+    preference: Preference
     load_layer: Callable[[WeightLoader, int], Layer]  # for a prediction block, which is one more of its layers
     draft: DraftNetwork | None = None
 
@@ -101,12 +101,12 @@ class Decoder:
         blocks = [load_block(weights / "model.layers" / index, index) for index in range(config.layers)]
         weights.skip(*(f"model.layers.{config.layers + index}" for index in range(config.prediction_layers)))
         last_norm = norm or RmsNorm.load(weights / "model.norm", config)
-        head = Linear([embeddings], None, weights.backend)
+        head = Linear([embeddings], None)
         if not config.tied_embeddings or weights.has("lm_head.weight"):  # a stored head wins, as in transformers
             head = Linear.load(weights, {"lm_head": config.vocab_size}, config.hidden_size)
         if config.tied_embeddings and _same_values(head.weights[0], embeddings):
             head.weights[0] = embeddings
-        place = weights.device, weights.dtype, weights.backend
+        place = weights.device, weights.dtype, weights.preference
         return cls(config, embeddings, prologue, blocks, last_norm, head, epilogue, *place, load_block)
 
     @property
@@ -136,7 +136,7 @@ class Decoder:
         return x
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return embed(self.embeddings, tokens, self.dtype, backend=portable(self.backend))
+        return embed(self.embeddings, tokens, self.dtype)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.head(self.norm(hidden))

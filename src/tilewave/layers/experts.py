@@ -10,7 +10,6 @@ from tilewave.checkpoints.checkpoint import Checkpoint
 from tilewave.checkpoints.weights import WeightLoader
 from tilewave.formats.qtensor import Stored, each_plane
 from tilewave.layers.config import Config
-from tilewave.layers.linear import matmul_backend
 from tilewave.layers.mlp import Mlp
 from tilewave.layers.norm import Normed
 from tilewave.ops.experts import project_experts
@@ -18,7 +17,6 @@ from tilewave.ops.linear.eager import gated
 from tilewave.ops.linear.problem import Gate
 from tilewave.ops.norm import rms_norm
 from tilewave.ops.route import Routing, route
-from tilewave.runtime.dispatch import portable
 from tilewave.runtime.tensor_spec import Tensors
 
 
@@ -37,7 +35,6 @@ class Router:
     bias: Tensor | None
     preference: Tensor | None
     gains: Tensor | None
-    backend: str | None
 
     @classmethod
     def load(cls, weights: WeightLoader, config: Config, routing: Routing, *, shared_gate: bool = False) -> Self:
@@ -49,7 +46,7 @@ class Router:
             weight = torch.cat([weight, weights.tensor("shared_expert_gate.weight", 1, config.hidden_size)])
         vectors = map(optional, ("gate.bias", "gate.e_score_correction_bias", "gate.per_expert_scale"))
         bias, preference, gains = vectors
-        return cls(weight, routing, bias, preference, gains, portable(weights.backend))
+        return cls(weight, routing, bias, preference, gains)
 
     @property
     def gates_shared(self) -> bool:
@@ -57,8 +54,7 @@ class Router:
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts, and their routing weights."""
-        vectors = {"bias": self.bias, "preference": self.preference, "gains": self.gains}
-        return route(x, self.weight, self.routing, **vectors, backend=self.backend)
+        return route(x, self.weight, self.routing, bias=self.bias, preference=self.preference, gains=self.gains)
 
 
 class Stack(NamedTuple):
@@ -72,7 +68,6 @@ class Experts:
     gate_up: list[Stack]  # two if their formats differ
     gate: Gate
     down: Stack
-    backend: str | None
 
     @classmethod
     def load(cls, weights: WeightLoader, config: Config, count: int) -> Self:
@@ -80,7 +75,7 @@ class Experts:
         parts = {"gate_up_proj": 2 * inner} if weights.has("gate_up_proj") else {"gate_proj": inner, "up_proj": inner}
         gate_up = load_stacks(weights, count, parts, outer)
         (down,) = load_stacks(weights, count, {"down_proj": outer}, inner)
-        return cls(gate_up, config.gate, down, matmul_backend(weights.backend))
+        return cls(gate_up, config.gate, down)
 
     def __call__(
         self,
@@ -98,14 +93,14 @@ class Experts:
             inner = (inner * self.down.scales[:, :1][experts]).to(x.dtype)
         return project_experts(
             inner, self.down.weight, experts, self.down.bias,
-            routing_weights=routing_weights, shared=shared, residual=residual, grouping=grouping, backend=self.backend,
+            routing_weights=routing_weights, shared=shared, residual=residual, grouping=grouping,
         )  # fmt: skip
 
     def _project(self, x: Tensor, stack: Stack, experts: Tensor, gate: Gate | None, grouping: Tensors) -> Tensor:
         weight, bias, scales = stack
         if scales is None:
-            return project_experts(x, weight, experts, bias, gate=gate, grouping=grouping, backend=self.backend)
-        sums = project_experts(x, weight, experts, grouping=grouping, backend=self.backend) * scales[experts]
+            return project_experts(x, weight, experts, bias, gate=gate, grouping=grouping)
+        sums = project_experts(x, weight, experts, grouping=grouping) * scales[experts]
         return sums if bias is None else sums + bias[experts]
 
 
@@ -145,7 +140,7 @@ class Mixture:
         return cls(router, experts, Mlp.load(weights / "shared_experts", config, shared_size) if shared_size else None)
 
     def __call__(self, x: Normed, residual: Tensor | None = None) -> Tensor:
-        normed = rms_norm(*x, backend=self.router.backend)
+        normed = rms_norm(*x)
         experts, routing_weights = self.router(normed)
         if self.shared and self.router.gates_shared:
             return self.experts(normed, experts, routing_weights, self.shared(normed), residual)

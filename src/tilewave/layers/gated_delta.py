@@ -18,7 +18,6 @@ from tilewave.ops.convolve import convolve
 from tilewave.ops.convolve.problem import MAX_WIDTH
 from tilewave.ops.recurrent import layer_recurrence
 from tilewave.ops.recurrent.problem import DELTA, MAX_HEAD_SIZE
-from tilewave.runtime.dispatch import portable
 
 
 class DeltaHeads(NamedTuple):
@@ -57,7 +56,6 @@ class GatedDelta:
     decay_bias: Tensor
     norm: RmsNorm
     output: Linear
-    backend: str | None
 
     @classmethod
     def load(cls, weights: WeightLoader, config: Config, heads: DeltaHeads) -> Self:
@@ -74,9 +72,9 @@ class GatedDelta:
         else:
             rate = -weights.tensor("A_log", count, dtype=torch.float32).exp()
         bias = weights.tensor("dt_bias", count, dtype=torch.float32)
-        norm = RmsNorm(weights.vector({"norm.weight": heads.value_size}), config.epsilon, portable(weights.backend))
+        norm = RmsNorm(weights.vector({"norm.weight": heads.value_size}), config.epsilon)
         output = Linear.load(weights, {"out_proj": config.hidden_size}, heads.values)
-        return cls(heads, qkvz, gates, taps, rate, bias, norm, output, portable(weights.backend))
+        return cls(heads, qkvz, gates, taps, rate, bias, norm, output)
 
     @property
     def cache_spec(self) -> RecurrentState:
@@ -89,17 +87,13 @@ class GatedDelta:
         heads, (last_tokens, state) = self.heads, cache
         qkv, z = self.qkvz(x).tensor_split([-heads.values], 1)
         beta, decay = batch.by_sequence(self.gates(x)).chunk(2, 2)
-        options: dict[str, Any] = {
-            "silu": True,
-            "unit_heads": (2 * heads.key_count, heads.key_size),
-            "backend": self.backend,
-        }
+        options: dict[str, Any] = {"silu": True, "unit_heads": (2 * heads.key_count, heads.key_size)}
         qkv = batch.recur(partial(convolve, batch.by_sequence(qkv), self.taps, last_tokens, **options))
         q, k = qkv[..., : 2 * heads.keys].unflatten(2, (2, heads.key_count, -1)).unbind(2)
         v = qkv[..., 2 * heads.keys :].unflatten(2, (heads.value_count, -1))
         inputs = {"q": q, "k": k, "v": v, "log_decay": decay, "beta": beta}
         inputs |= {"decay_rate": self.decay_rate, "decay_bias": self.decay_bias}
-        rule = partial(layer_recurrence, DELTA, inputs, state, cycles_heads=heads.cycled, backend=self.backend)
+        rule = partial(layer_recurrence, DELTA, inputs, state, cycles_heads=heads.cycled)
         out = batch.recur(rule).flatten(0, 1)
         return self.output(self.norm.apply(out, gate=z.view(out.shape)).flatten(1), residual=residual)
 
@@ -112,7 +106,7 @@ def _projection(
     if weights.has(f"in_proj_{name}.weight"):
         (weight,) = weights.matrices({f"in_proj_{name}.weight": total}, config.hidden_size)
         rows = torch.arange(total, device="cpu").view(-1, sum(by_key_head)).split(by_key_head, 1)
-        return Linear([weight[torch.cat([part_rows.flatten() for part_rows in rows])]], None, weights.backend)
+        return Linear([weight[torch.cat([part_rows.flatten() for part_rows in rows])]], None)
     if weights.has(f"joined_{name}.weight"):
         return Linear.load(weights, {f"joined_{name}": total}, config.hidden_size)
     return Linear.load(weights, {f"in_proj_{part}": size for part, size in parts.items()}, config.hidden_size)

@@ -18,7 +18,6 @@ from tilewave.layers.rotary import Rotary
 from tilewave.ops.cache import write_kv
 from tilewave.ops.experts import project_experts
 from tilewave.ops.rope import rope_by_table
-from tilewave.runtime.dispatch import portable
 
 _EPSILON = 1e-6  # of the two inner norms, whatever the model's is
 
@@ -48,7 +47,6 @@ class LatentAttention:
     v_up: Stored  # [heads, value_size, latent_size]
     numbers: Tensor  # of the heads, which take the place of experts in those two matmuls
     output: Linear
-    backend: str | None
 
     @classmethod
     def load(cls, weights: WeightLoader, config: Config, heads: LatentHeads) -> Self:
@@ -71,7 +69,7 @@ class LatentAttention:
         output = Linear.load(weights, {"o_proj": config.hidden_size}, count * heads.value_size)
         heads.rotary.place(weights.device)
         numbers = torch.arange(count, dtype=torch.int32, device="cpu").to(weights.device)
-        return cls(heads, down, q_norm, q_up, latent_norm, k_up, v_up, numbers, output, weights.backend)
+        return cls(heads, down, q_norm, q_up, latent_norm, k_up, v_up, numbers, output)
 
     @property
     def cache_spec(self) -> PagedKV:
@@ -81,7 +79,7 @@ class LatentAttention:
         )
 
     def __call__(self, x: Normed, batch: Batch, cache: Cache, residual: Tensor | None = None) -> Tensor:
-        heads, backend = self.heads, portable(self.backend)
+        heads = self.heads
         q, latent, k_rotated = self.down(x).tensor_split(
             [-heads.latent_size - heads.rotated_size, -heads.rotated_size], 1
         )
@@ -89,19 +87,17 @@ class LatentAttention:
             q = self.q_up(self.q_norm(q))
         q_plain, q_rotated = q.unflatten(1, (heads.count, -1)).tensor_split([heads.plain_size], 2)
         k = self._joined(self.latent_norm.apply(latent)[:, None], k_rotated[:, None], batch, cache)
-        write_kv(k, None, cache.k, None, batch.pages.slots, backend=backend)
+        write_kv(k, None, cache.k, None, batch.pages.slots)
         q = self._joined(self._by_head(q_plain, self.k_up, batch), q_rotated, batch, cache)
-        out = attend(q, batch, cache, scale=heads.scale, backend=self.backend)
+        out = attend(q, batch, cache, scale=heads.scale)
         return self.output(self._by_head(out, self.v_up, batch).flatten(1), residual=residual)
 
     def _joined(self, latent: Tensor, unrotated: Tensor, batch: Batch, cache: Cache) -> Tensor:
         rotary = self.heads.rotary
-        rotated = rope_by_table(unrotated, batch.positions, rotary.spec, rotary.table(batch), portable(self.backend))
+        rotated = rope_by_table(unrotated, batch.positions, rotary.spec, rotary.table(batch))
         whole = torch.cat([latent, rotated], 2)
         return whole if cache.k_hadamard is None else whole @ cache.k_hadamard
 
     def _by_head(self, x: Tensor, stack: Stored, batch: Batch) -> Tensor:
         grouping = batch.schedules.setdefault("heads", {})
-        return project_experts(
-            x, stack, self.numbers.expand(len(x), -1), grouping=grouping, backend=portable(self.backend)
-        )
+        return project_experts(x, stack, self.numbers.expand(len(x), -1), grouping=grouping)

@@ -14,16 +14,10 @@ from tilewave.ops.linear.eager import gated
 from tilewave.ops.linear.problem import Gate
 
 
-def matmul_backend(backend: str | None) -> str | None:
-    """`hopper` takes only some of a model's matmuls, so it is not forced on them."""
-    return None if backend == "hopper" else backend
-
-
 @dataclass(frozen=True)
 class Linear:
     weights: list[Stored]  # whose rows follow one another; several if their formats differ
     bias: Tensor | None
-    backend: str | None
     scales: Tensor | None = None  # of each output, where the file keeps a factor beside packed weights
 
     @classmethod
@@ -32,17 +26,14 @@ class Linear:
         matrices, scales = weights.scaled_matrices({f"{name}.weight": size for name, size in outputs.items()}, inputs)
         biases = {f"{name}.bias": size for name, size in outputs.items()}
         biased = bias or any(map(weights.has, biases))
-        return cls(matrices, weights.vector(biases) if biased else None, weights.backend, scales)
+        return cls(matrices, weights.vector(biases) if biased else None, scales)
 
     def __call__(self, x: Tensor | Normed, *, gate: Gate | None = None, residual: Tensor | None = None) -> Tensor:
         """[T, inputs] -> [T, outputs]. With a `gate`: the outputs' first half, activated, times their second half."""
         x, norm, epsilon = x if isinstance(x, Normed) else (x, None, 0.0)
-        backend = matmul_backend(self.backend)
         if self.scales is not None:
-            sums = project(x, self.weights, norm=norm, epsilon=epsilon, backend=backend) * self.scales
+            sums = project(x, self.weights, norm=norm, epsilon=epsilon) * self.scales
             sums = sums if self.bias is None else sums + self.bias
             out = gated(sums, gate) if gate else sums
             return (out if residual is None else out + residual).to(x.dtype)
-        return project(
-            x, self.weights, self.bias, norm=norm, epsilon=epsilon, gate=gate, residual=residual, backend=backend
-        )
+        return project(x, self.weights, self.bias, norm=norm, epsilon=epsilon, gate=gate, residual=residual)

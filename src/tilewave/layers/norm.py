@@ -9,7 +9,6 @@ from torch import Tensor
 from tilewave.checkpoints.weights import WeightLoader
 from tilewave.layers.config import Config
 from tilewave.ops.norm import rms_norm
-from tilewave.runtime.dispatch import portable
 
 
 class Normed(NamedTuple):
@@ -24,7 +23,6 @@ class Normed(NamedTuple):
 class RmsNorm:
     weight: Tensor
     epsilon: float
-    backend: str | None
 
     @classmethod
     def load(cls, weights: WeightLoader, config: Config, size: int | None = None) -> Self:
@@ -33,7 +31,7 @@ class RmsNorm:
             weight = (weights.tensor("weight", size, dtype=torch.float32) + config.norm_offset).to(weights.dtype)
         else:
             weight = weights.vector({"weight": size})
-        return cls(weight, config.epsilon, portable(weights.backend))
+        return cls(weight, config.epsilon)
 
     def __call__(self, x: Tensor) -> Normed:
         return Normed(x, self.weight, self.epsilon)
@@ -42,4 +40,4 @@ class RmsNorm:
         self, x: Tensor, *, gate: Tensor | None = None, residual: Tensor | None = None, scale: Tensor | None = None
     ) -> Tensor:
         """In a kernel of its own, for a result that goes into no single matmul."""
-        return rms_norm(x, self.weight, self.epsilon, gate=gate, residual=residual, scale=scale, backend=self.backend)
+        return rms_norm(x, self.weight, self.epsilon, gate=gate, residual=residual, scale=scale)

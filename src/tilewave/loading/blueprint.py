@@ -28,6 +28,7 @@ from tilewave.loading import drafts
 from tilewave.loading.options import LoadOptions
 from tilewave.loading.precision import activation_type
 from tilewave.runtime import arguments, memory
+from tilewave.runtime.preference import Preference
 
 _META = torch.device("meta")
 _MOST_DRAFTED = 7  # tokens, where their count adapts
@@ -55,7 +56,7 @@ class Blueprint:
             raise ModelError(f"{checkpoint.description}: the architecture is {name!r:.40}; tilewave runs {known}")
         device, backend = arguments.device(options.device), options.backend
         dtype = activation_type(options, device, checkpoint)
-        weights = WeightLoader(checkpoint, _META, dtype, keep_quantized=True, backend=backend)
+        weights = WeightLoader(checkpoint, _META, dtype, keep_quantized=True, preference=Preference(backend))
         skeleton = architecture.build(weights)
         weights.report_the_rest()
         # PyTorch unpacks slowly, so without the kernels it is done once, if there is room.
@@ -158,7 +159,11 @@ class Blueprint:
             progress.advance(task, tensor.shape.numel())
             return tensor
 
-        options: dict[str, Any] = {"keep_quantized": self.keep_quantized, "backend": checked.backend, "read": counted}
+        options: dict[str, Any] = {
+            "keep_quantized": self.keep_quantized,
+            "preference": checked.preference,
+            "read": counted,
+        }
         with read_ahead(checked.checkpoint, checked.names, self.device) as read:
             return self.architecture.build(WeightLoader(checked.checkpoint, self.device, checked.dtype, **options))
 

@@ -38,7 +38,7 @@ class DraftBlueprint:
                 target.device,
                 target.dtype,
                 keep_quantized=keep_quantized,
-                backend=target.backend,
+                preference=target.preference,
                 read=read,
             )
             return self.build(weights, target)
@@ -80,7 +80,7 @@ def _checked(
     build: Callable[[WeightLoader, Decoder], DraftNetwork], source: Checkpoint, target: Decoder, is_whole: bool = False
 ) -> DraftBlueprint:
     """A setting that a draft does not read can only lower its acceptance. A tensor means that it is of another kind."""
-    weights = WeightLoader(source, _META, target.dtype, keep_quantized=True, backend=target.backend)
+    weights = WeightLoader(source, _META, target.dtype, keep_quantized=True, preference=target.preference)
     skeleton = build(weights, target)
     if is_whole:
         weights.report_unused_tensors()

@@ -10,7 +10,7 @@ from tilewave.errors import InvalidTypeError, InvalidValueError
 from tilewave.formats.table import Format
 from tilewave.layers.cache import cache_format
 from tilewave.runtime.arguments import integer
-from tilewave.runtime.dispatch import check_backend
+from tilewave.runtime.backends import check_backend
 
 MAX_STEP_TOKENS = 2**16
 MAX_SEQUENCES = 1024

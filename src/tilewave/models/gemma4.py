@@ -48,7 +48,7 @@ class Gemma4Attention(Attention):
             q = self.rotate(self.project(x, self.heads.count)[0], self.q_norm, batch, cache)
         else:
             q, *keys = self.project(x, self.heads.count, *[self.heads.kv_count] * (1 if self.k_is_v else 2))
-            v = rms_norm(keys[-1], None, self.k_norm.epsilon, backend=self.k_norm.backend)
+            v = rms_norm(keys[-1], None, self.k_norm.epsilon)
             q = self.rotate_and_store(q, keys[0], v, batch, cache)
         return self.output(self.attend(q, batch, cache).flatten(1), residual=residual)
 

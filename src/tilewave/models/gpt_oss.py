@@ -9,7 +9,6 @@ from tilewave.layers.config import NEOX, Config, Heads, pattern, sliding_windows
 from tilewave.layers.decoder import Block, Decoder
 from tilewave.layers.experts import Experts, Mixture, Router, Stack, read_routing
 from tilewave.ops.linear.problem import CLAMP, CLAMPED_SLOPE
-from tilewave.runtime.dispatch import portable
 
 
 def build(weights: WeightLoader) -> Decoder:
@@ -50,4 +49,4 @@ def _interleaved_experts(weights: WeightLoader, config: Config, count: int) -> E
 
     gate_up = stack("gate_up_proj", 2 * inner, outer, torch.arange(2 * inner, device="cpu").view(-1, 2).T.flatten())
     down = stack("down_proj", outer, inner, torch.arange(outer, device="cpu"))
-    return Experts([gate_up], config.gate, down, portable(weights.backend))
+    return Experts([gate_up], config.gate, down)

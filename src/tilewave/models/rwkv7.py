@@ -16,7 +16,6 @@ from tilewave.layers.decoder import Decoder
 from tilewave.layers.linear import Linear
 from tilewave.ops.convolve import convolve
 from tilewave.ops.recurrent import layer_recurrence
-from tilewave.runtime.dispatch import portable
 
 _BLENDS = "rwkvag"
 _RANKS = {"w": ("decay", "decay"), "a": ("a", "iclr"), "v": ("v", "value_residual_mix"), "g": ("gate", "gate")}
@@ -39,7 +38,6 @@ class RwkvBlock:
     norms: dict[str, Transform]
     linears: dict[str, Linear]
     vectors: dict[str, Tensor]
-    backend: str | None
 
     @property
     def cache_spec(self) -> RecurrentState:
@@ -53,7 +51,7 @@ class RwkvBlock:
         return self.linears["value"](inner.relu().square(), residual=x)
 
     def _previous(self, x: Tensor, batch: Batch, last: Tensor) -> Tensor:
-        shift = partial(convolve, batch.by_sequence(x), self.vectors["shift"], last, backend=self.backend)
+        shift = partial(convolve, batch.by_sequence(x), self.vectors["shift"], last)
         return batch.recur(shift).flatten(0, 1)
 
     def _mix_time(self, x: Tensor, batch: Batch, last: Tensor, state: Tensor) -> Tensor:
@@ -76,7 +74,7 @@ class RwkvBlock:
             batch.carried["first values"] = v
         flat = {"r": r, "k": k, "v": v, "decay": decay, "a": -removed, "b": removed * rate}
         inputs = {name: batch.by_sequence(heads(values)) for name, values in flat.items()}
-        out = batch.recur(partial(layer_recurrence, "rwkv7", inputs, state, scale=1.0, backend=self.backend))
+        out = batch.recur(partial(layer_recurrence, "rwkv7", inputs, state, scale=1.0))
         bonus = heads(r * k * self.vectors["r_k"]).sum(2, keepdim=True) * heads(v)
         return (self.norms["heads"](out.view(x.shape)) + bonus.flatten(1)) * low_rank("g", torch.sigmoid)
 
@@ -119,7 +117,7 @@ def build(weights: WeightLoader) -> Decoder:
         else:
             vectors["blends"] = torch.stack([attn.tensor(f"x_{name}", 1, width) for name in _BLENDS])
         vectors["shift"] = torch.tensor([[1.0] * width, [0.0] * width], device=layer.device)
-        return RwkvBlock(size, norms, linears, vectors, portable(layer.backend))
+        return RwkvBlock(size, norms, linears, vectors)
 
     first_norm = norm(weights / "model.layers.0.pre_norm")
     return Decoder.load(weights, config, block, prologue=lambda x, _: first_norm(x), norm=norm(weights / "model.norm"))

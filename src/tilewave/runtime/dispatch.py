@@ -5,9 +5,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cache, partial
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -15,17 +14,17 @@ import torch
 from tilewave import target as targets
 from tilewave.errors import NO_BACKWARD, FallbackWarning, InvalidTypeError, InvalidValueError, UnsupportedError
 from tilewave.formats.qtensor import QTensor, planes_of
-from tilewave.runtime import templates, tuning
+from tilewave.runtime import templates
 from tilewave.runtime.arguments import debugging
-from tilewave.runtime.launch import Launch, Plan
+from tilewave.runtime.backends import Backend, Place, Report, check_backend
+from tilewave.runtime.launch import Plan
+from tilewave.runtime.preference import preferred
 from tilewave.runtime.templates import Run
 from tilewave.runtime.tensor_spec import VECTOR_BYTES, Tensors, TensorSpec, describe
 from tilewave.target import Target
 
 if TYPE_CHECKING:
     from tilewave.runtime.replay import Replay
-
-BACKENDS = ("hopper", "triton", "torch")  # fastest first
 
 TensorSpecs = Mapping[str, TensorSpec]
 
@@ -43,55 +42,25 @@ P = TypeVar("P", bound=Problem)
 V = TypeVar("V")
 
 
-@dataclass(frozen=True)
-class Report:
-    """What a call would run, and why each faster back end declined."""
-
-    op: str
-    backend: str
-    target: Target | None
-    declined: Mapping[str, str]
-    plan: Plan
-    tuned: tuple[str, ...] = ()  # the tiles that came from a file that `tilewave tune` wrote
-
-    @property
-    def launches(self) -> list[Launch]:
-        return [launch for launch in self.plan.launches if launch.runs]
-
-    def __str__(self) -> str:
-        place = f" for {self.target.name} ({self.target.product})" if self.target else ""
-        lines = [f"{self.op}: {self.backend} back end{place}"]
-        for launch in self.launches:
-            programs = " x ".join(map(str, launch.grid))
-            lines.append(f"  {launch.name}: {programs} programs" + (f"; {launch.detail}" if launch.detail else ""))
-        lines += [f"  tuned: {slot}, from {tuning.path(self.target)}" for slot in self.tuned if self.target]
-        lines += [f"  and in PyTorch: {name}" for name in {call.function.__name__ for call in self.plan.host_calls}]
-        return "\n".join([*lines, *(f"  {name} declined: {reason}" for name, reason in self.declined.items())])
-
-
 class Op(Generic[P]):
-    """An operation: its checks and its back ends.
+    """An operation: its checks, and its back ends with the fastest first.
 
-    `check` turns tensor specs and settings into a problem, or raises. `kernels` has a function for each kernel back end
-    that imports its module, as Triton may be absent. The module has `plan(problem, target)` and, unless it serves every
-    problem, `declines(problem, target)`. `eager` is the `torch` back end. `check_values` runs under
-    TILEWAVE_DEBUG=1. With `any_length`, a plan becomes a template that serves other lengths; it may have no host calls.
+    `check` turns tensor specs and settings into a problem, or raises. `check_values` runs under TILEWAVE_DEBUG=1. With
+    `any_length`, a GPU's plan becomes a template that serves other lengths; it may have no host calls.
     """
 
     def __init__(
         self,
         name: str,
         check: Callable[[TensorSpecs, Any], P],
-        kernels: Mapping[str, Callable[[], ModuleType]],
-        eager: Callable[[P, Tensors], None],
+        backends: Sequence[Backend],
         check_values: Callable[[P, Tensors], None] | None = None,
         *,
         any_length: bool = False,
     ) -> None:
         self.name = name
         self.check = check
-        self.kernels = kernels
-        self.eager = eager
+        self.backends = {backend.name: backend for backend in backends}
         self.check_values = check_values
         self.any_length = any_length
         self._runs: OrderedDict[Hashable, Run] = OrderedDict()  # by layout
@@ -99,6 +68,8 @@ class Op(Generic[P]):
 
     def __call__(self, tensors: Tensors, settings: Hashable, backend: str | None) -> Tensors:
         """Run the op, and return `tensors` with the results added under their names."""
+        if backend is None and (backend := preferred().backend) == "hopper" and self.name != "attention":
+            backend = None
         if (diverted := _diverted.get()) is not None:
             if isinstance(diverted, _StandIn):
                 return self._stand_in(diverted, tensors, settings, backend)
@@ -157,7 +128,9 @@ class Op(Generic[P]):
     def _stand_in(self, stand_in: "_StandIn", tensors: Tensors, settings: Hashable, backend: str | None) -> Tensors:
         problem, device = self._describe(tensors, settings)
         report = self._choose(problem, device, backend, stand_in.target)
-        run = partial(stand_in.run, report.plan) if report.target else partial(self.eager, problem)
+        run: Run = partial(stand_in.run, report.plan)
+        if not report.target:
+            run = self.backends[report.backend].prepare(problem, report, [], device)
         for result in _new_tensors(problem, report.plan, tensors):
             tensors[result.name] = torch.empty(result.shape, dtype=result.dtype, device=device)
             tensors[result.name].untyped_storage().fill_(255)  # so that what is left unwritten shows
@@ -178,46 +151,30 @@ class Op(Generic[P]):
 
     def _choose(self, problem: P, device: torch.device, forced: str | None, absent: Target | None = None) -> Report:
         check_backend(forced)
-        if forced not in (None, "torch", *self.kernels):
+        if forced and forced not in self.backends:
             raise UnsupportedError(f"backend={forced!r} has no {self.name}; use 'triton' or 'torch'")
         declined: dict[str, str] = {}
-        for name, import_kernels in self.kernels.items():
-            if forced not in (None, name):
-                continue
-            target = kernel_target(name, device, absent, forced is not None)
-            if isinstance(target, str):
-                reason = target
-            else:
-                kernels = import_kernels()
-                reason = kernels.declines(problem, target) if hasattr(kernels, "declines") else ""
-                if not reason:
-                    with tuning.watching() as asked:
-                        plan = kernels.plan(problem, target)
-                    tuned = tuple(slot for slot, choice in asked.items() if choice.is_tuned)
-                    return Report(self.name, name, target, declined, plan, tuned)
-            if forced:
-                raise UnsupportedError(f"backend={name!r} cannot serve this {self.name} call: {reason}")
-            declined[name] = reason
-        return Report(self.name, "torch", None, declined, Plan([]))
+        for name in [forced] if forced else self.backends:
+            outcome = self.backends[name].plan(self.name, problem, Place(device, absent, forced is not None))
+            if isinstance(outcome, Report):
+                return replace(outcome, declined=declined)
+            declined[name] = outcome
+        raise UnsupportedError(f"backend={name!r} cannot serve this {self.name} call: {declined[name]}")
 
     def _prepare(self, tensors: Tensors, settings: Hashable, backend: str | None) -> tuple[Run, bool]:
-        """Check and plan a call. The flag says whether it replays compiled kernels."""
+        """Check and plan a call. The flag says whether it replays compiled GPU kernels."""
         problem, device = self._describe(tensors, settings)
         report = self._choose(problem, device, backend)
-        new = _new_tensors(problem, report.plan, tensors)
+        if report.backend == "torch" and device.type == "cuda" and backend is None:
+            _warn_once(f"{self.name} runs on the slower torch back end: {report.declined['triton']}")
+        run = self.backends[report.backend].prepare(
+            problem, report, _new_tensors(problem, report.plan, tensors), device
+        )
         replayed = False
-        if report.target is None:
-            if device.type == "cuda" and backend is None:
-                _warn_once(f"{self.name} runs on the slower torch back end: {report.declined['triton']}")
-            run = _allocating(new, device, partial(self.eager, problem))
-        else:
-            from tilewave.runtime import replay
+        if report.target:
             from tilewave.runtime.compat import compiler
 
-            if compiler.INTERPRETING:
-                run = _allocating(new, device, partial(replay.interpret, report.plan))
-            else:
-                run, replayed = replay.prepare(report.plan, new, report.target, device), True
+            replayed = not compiler.INTERPRETING
         if _wanting_gradients(tensors):
             run = _refusing_backward(run, [result.name for result in problem.results])
         return run, replayed
@@ -260,45 +217,6 @@ def _placement(plane: torch.Tensor) -> Hashable:
 
 def _wanting_gradients(tensors: Tensors) -> list[torch.Tensor]:
     return [tensor for tensor in tensors.values() if isinstance(tensor, torch.Tensor) and tensor.requires_grad]
-
-
-def check_backend(name: str | None) -> None:
-    if name is not None and name not in BACKENDS:
-        raise InvalidValueError(f"backend is {name!r}; it must be None or one of {', '.join(BACKENDS)}")
-
-
-def portable(backend: str | None) -> str | None:
-    """The back end of an op that has no `hopper` one, where attention's is `backend`."""
-    return "triton" if backend == "hopper" else backend
-
-
-def _allocating(new: Sequence[TensorSpec], device: torch.device, fill: Run) -> Run:
-    def run(tensors: Tensors) -> None:
-        for result in new:
-            tensors[result.name] = torch.empty(result.shape, dtype=result.dtype, device=device)
-        fill(tensors)
-
-    return run
-
-
-def kernel_target(backend: str, device: torch.device, absent: Target | None, forced: bool) -> Target | str:
-    """The GPU to plan a kernel back end for, or the reason why it cannot run here."""
-    on_gpu = device.type == "cuda" or absent is not None
-    elsewhere = f"the tensors are on {device.type}, not on a CUDA or ROCm GPU"
-    if not on_gpu and not forced:
-        return elsewhere
-    try:
-        from tilewave.runtime.compat import compiler
-    except Exception as error:  # a Triton that does not match PyTorch fails in many ways
-        return f"Triton 3.6 or later cannot be imported ({error})"
-    if not on_gpu:
-        if device.type != "cpu" or not compiler.INTERPRETING:
-            return f"{elsewhere} (the triton back end takes CPU tensors under TRITON_INTERPRET=1)"
-        absent = targets.TARGETS["sm_80"]  # the interpreter runs portable code, planned as for this chip
-    if backend == "hopper" and compiler.INTERPRETING:
-        return "Gluon does not run under TRITON_INTERPRET=1"
-    target = absent or targets.installed(device.index)
-    return target or f"{targets.architecture(device.index)} has no tensor cores that Triton can use"
 
 
 @cache

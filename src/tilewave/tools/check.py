@@ -10,7 +10,8 @@ from typing import Literal
 import torch
 
 from tilewave.errors import TilewaveError
-from tilewave.runtime.dispatch import explain, kernel_target
+from tilewave.runtime.backends import kernel_target
+from tilewave.runtime.dispatch import explain
 from tilewave.target import Target
 from tilewave.tools.ggml_cases import Listed
 

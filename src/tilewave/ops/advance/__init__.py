@@ -3,23 +3,16 @@
 Every token is sampled from the model's own logits, so a draft changes the count of a step's tokens and nothing else.
 """
 
-from types import ModuleType
-
 from torch import Tensor
 
 from tilewave.ops.advance import eager
 from tilewave.ops.advance.problem import check
 from tilewave.ops.prepare import Scheduled, SequenceTable
+from tilewave.runtime.backends import Backend, Torch, Triton
 from tilewave.runtime.dispatch import Op
 
-
-def _portable() -> ModuleType:
-    from tilewave.ops.advance import portable
-
-    return portable
-
-
-_ADVANCE = Op("advance", check, {"triton": _portable}, eager.run)
+_BACKENDS: list[Backend] = [Triton(f"{__name__}.portable"), Torch(eager.run)]
+_ADVANCE = Op("advance", check, _BACKENDS)
 
 
 def advance(

@@ -1,6 +1,5 @@
 """The public attention calls. docs/api.md describes the options that they share."""
 
-from types import ModuleType
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
@@ -12,25 +11,13 @@ from tilewave.ops.attention import eager
 from tilewave.ops.attention.problem import SCHEDULE, Layout, Settings, check, check_values
 from tilewave.runtime.aliasing import apart_from
 from tilewave.runtime.arguments import tensor_or_number
+from tilewave.runtime.backends import Backend, Gluon, Torch, Triton
 from tilewave.runtime.dispatch import Op
 from tilewave.runtime.library import Compiled
 from tilewave.runtime.tensor_spec import Tensors
 
-
-def _hopper() -> ModuleType:
-    from tilewave.ops.attention import hopper
-
-    return hopper
-
-
-def _portable() -> ModuleType:
-    from tilewave.ops.attention import portable
-
-    return portable
-
-
-_KERNELS = {"hopper": _hopper, "triton": _portable}
-_ATTENTION = Op("attention", check, _KERNELS, eager.run, check_values, any_length=True)
+_BACKENDS: list[Backend] = [Gluon(f"{__name__}.hopper"), Triton(f"{__name__}.portable"), Torch(eager.run)]
+_ATTENTION = Op("attention", check, _BACKENDS, check_values, any_length=True)
 
 Result = Tensor | tuple[Tensor, Tensor]  # out, or with `return_lse` (out, lse)
 
@@ -240,7 +227,6 @@ def layer_attention(
     scale: float | None,
     sinks: Tensor | None,
     schedule: Tensors,
-    backend: str | None,
 ) -> Tensor:
     """`paged_attention` for a step's layers of one kind. The first fills `schedule`, and the others read it."""
     tensors = {"q": q, "k_cache": unwrapped(k_cache), "v_cache": unwrapped(v_cache), **schedule}
@@ -251,7 +237,7 @@ def layer_attention(
         tensors["sinks"] = sinks
     latent = _same_start(tensors["k_cache"], tensors["v_cache"])
     settings = Settings("paged", True, max_q_len, scale, window, v_starts_at_k=latent, shares_schedule=True)
-    results = _ATTENTION(tensors, settings, backend)
+    results = _ATTENTION(tensors, settings, None)
     schedule |= {name: results[name] for name in SCHEDULE if name in results}
     return results["out"]
 

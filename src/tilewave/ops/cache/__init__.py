@@ -1,7 +1,5 @@
 """The public calls that write to the paged cache."""
 
-from types import ModuleType
-
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -13,20 +11,14 @@ from tilewave.ops.rope.problem import place_table, table_for
 from tilewave.ops.rope.spec import Rope
 from tilewave.runtime.aliasing import apart_from
 from tilewave.runtime.arguments import tensor_or_number
+from tilewave.runtime.backends import Backend, Torch, Triton
 from tilewave.runtime.dispatch import Op
 from tilewave.runtime.library import Compiled
 from tilewave.runtime.tensor_spec import Tensors
 
-
-def _portable() -> ModuleType:
-    from tilewave.ops.cache import portable
-
-    return portable
-
-
-_KERNELS = {"triton": _portable}
-_WRITE = Op("write_kv", check, _KERNELS, eager.run, check_values, any_length=True)
-_ROPE_AND_WRITE = Op("rope_and_write_kv", check, _KERNELS, eager.run, check_values, any_length=True)
+_BACKENDS: list[Backend] = [Triton(f"{__name__}.portable"), Torch(eager.run)]
+_WRITE = Op("write_kv", check, _BACKENDS, check_values, any_length=True)
+_ROPE_AND_WRITE = Op("rope_and_write_kv", check, _BACKENDS, check_values, any_length=True)
 
 
 def write_kv(
@@ -89,13 +81,12 @@ def layer_rope_and_write_kv(
     table: Tensor,
     norms: tuple[Tensor, Tensor] | None,
     epsilon: float,
-    backend: str | None,
 ) -> Tensor:
     """`rope_and_write_kv` for a model's layer: by its `table` of frequencies, after the `norms` of Q and K."""
     tensors = {"q": q, "k": k, "slots": slots, "positions": positions, "table": table}
     if norms:
         tensors["q_norm"], tensors["k_norm"] = norms
-    return _write(_ROPE_AND_WRITE, tensors, v, k_cache, v_cache, spec, 1.0, 1.0, backend, epsilon)["out"]
+    return _write(_ROPE_AND_WRITE, tensors, v, k_cache, v_cache, spec, 1.0, 1.0, None, epsilon)["out"]
 
 
 def _write_v_apart(

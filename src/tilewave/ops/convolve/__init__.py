@@ -1,21 +1,14 @@
 """`convolve`: the short causal convolution of each channel, which goes before a recurrence."""
 
-from types import ModuleType
-
 from torch import Tensor
 
 from tilewave.ops.convolve import eager
 from tilewave.ops.convolve.problem import Settings, check
+from tilewave.runtime.backends import Backend, Torch, Triton
 from tilewave.runtime.dispatch import Op
 
-
-def _portable() -> ModuleType:
-    from tilewave.ops.convolve import portable
-
-    return portable
-
-
-_CONVOLVE = Op("convolve", check, {"triton": _portable}, eager.run)
+_BACKENDS: list[Backend] = [Triton(f"{__name__}.portable"), Torch(eager.run)]
+_CONVOLVE = Op("convolve", check, _BACKENDS)
 
 
 def convolve(

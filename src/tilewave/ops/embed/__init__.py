@@ -1,23 +1,16 @@
 """`embed`: looks up tokens' rows in a table of any format, for a model."""
 
-from types import ModuleType
-
 import torch
 from torch import Tensor
 
 from tilewave.formats.qtensor import Stored, unwrapped
 from tilewave.ops.embed import eager
 from tilewave.ops.embed.problem import check
+from tilewave.runtime.backends import Backend, Torch, Triton
 from tilewave.runtime.dispatch import Op
 
-
-def _portable() -> ModuleType:
-    from tilewave.ops.embed import portable
-
-    return portable
-
-
-_EMBED = Op("embed", check, {"triton": _portable}, eager.run)
+_BACKENDS: list[Backend] = [Triton(f"{__name__}.portable"), Torch(eager.run)]
+_EMBED = Op("embed", check, _BACKENDS)
 
 
 def embed(table: Stored, tokens: Tensor, dtype: torch.dtype, *, backend: str | None = None) -> Tensor:

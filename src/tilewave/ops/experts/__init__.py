@@ -1,7 +1,5 @@
 """`expert_linear`: each token times the weights of the experts that were chosen for it."""
 
-from types import ModuleType
-
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -9,24 +7,13 @@ from tilewave.formats.qtensor import Stored, unwrapped
 from tilewave.ops.experts import eager
 from tilewave.ops.experts.problem import GROUPING, Settings, check
 from tilewave.ops.linear.problem import Gate
+from tilewave.runtime.backends import Backend, Gluon, Torch, Triton
 from tilewave.runtime.dispatch import Op
 from tilewave.runtime.library import Compiled
 from tilewave.runtime.tensor_spec import Tensors
 
-
-def _hopper() -> ModuleType:
-    from tilewave.ops.experts import hopper
-
-    return hopper
-
-
-def _portable() -> ModuleType:
-    from tilewave.ops.experts import portable
-
-    return portable
-
-
-_EXPERT_LINEAR = Op("expert_linear", check, {"hopper": _hopper, "triton": _portable}, eager.run)
+_BACKENDS: list[Backend] = [Gluon(f"{__name__}.hopper"), Triton(f"{__name__}.portable"), Torch(eager.run)]
+_EXPERT_LINEAR = Op("expert_linear", check, _BACKENDS)
 
 
 def expert_linear(

@@ -1,7 +1,6 @@
 """`linear`: activations times quantized weights."""
 
 from collections.abc import Sequence
-from types import ModuleType
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -10,24 +9,13 @@ from tilewave.errors import InvalidTypeError
 from tilewave.formats.qtensor import QTensor, Stored, unwrapped
 from tilewave.ops.linear import eager
 from tilewave.ops.linear.problem import Gate, Settings, check, weight_name
+from tilewave.runtime.backends import Backend, Gluon, Torch, Triton
 from tilewave.runtime.dispatch import Op
 from tilewave.runtime.library import Compiled
 from tilewave.runtime.tensor_spec import Tensors
 
-
-def _hopper() -> ModuleType:
-    from tilewave.ops.linear import hopper
-
-    return hopper
-
-
-def _portable() -> ModuleType:
-    from tilewave.ops.linear import portable
-
-    return portable
-
-
-_LINEAR = Op("linear", check, {"hopper": _hopper, "triton": _portable}, eager.run)
+_BACKENDS: list[Backend] = [Gluon(f"{__name__}.hopper"), Triton(f"{__name__}.portable"), Torch(eager.run)]
+_LINEAR = Op("linear", check, _BACKENDS)
 
 
 def linear(x: Tensor, weight: QTensor, bias: Tensor | None = None, *, backend: str | None = None) -> Tensor:

@@ -1,7 +1,6 @@
 """`merge_attention`: joins the results of attention over disjoint sets of keys."""
 
 from collections.abc import Sequence
-from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -9,6 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from tilewave.errors import InvalidTypeError
 from tilewave.ops.merge.problem import Merge, check
+from tilewave.runtime.backends import Backend, Torch, Triton
 from tilewave.runtime.dispatch import Op
 from tilewave.runtime.library import Compiled
 from tilewave.runtime.tensor_spec import Tensors
@@ -26,13 +26,8 @@ def _eager(problem: Merge, tensors: Tensors) -> None:
     tensors["lse"].copy_(lse)
 
 
-def _portable() -> ModuleType:
-    from tilewave.ops.merge import portable
-
-    return portable
-
-
-_MERGE = Op("merge_attention", check, {"triton": _portable}, _eager, any_length=True)
+_BACKENDS: list[Backend] = [Triton(f"{__name__}.portable"), Torch(_eager)]
+_MERGE = Op("merge_attention", check, _BACKENDS, any_length=True)
 
 
 def merge_attention(

@@ -1,21 +1,14 @@
 """`rms_norm`: for the norms of a model that no matmul or cache write takes in."""
 
-from types import ModuleType
-
 from torch import Tensor
 
 from tilewave.ops.norm import eager
 from tilewave.ops.norm.problem import check
+from tilewave.runtime.backends import Backend, Torch, Triton
 from tilewave.runtime.dispatch import Op
 
-
-def _portable() -> ModuleType:
-    from tilewave.ops.norm import portable
-
-    return portable
-
-
-_RMS_NORM = Op("rms_norm", check, {"triton": _portable}, eager.run)
+_BACKENDS: list[Backend] = [Triton(f"{__name__}.portable"), Torch(eager.run)]
+_RMS_NORM = Op("rms_norm", check, _BACKENDS)
 
 
 def rms_norm(

@@ -3,23 +3,17 @@
 With a step queued ahead, only the device knows a sequence's next tokens, and how many of its last draft were accepted.
 """
 
-from types import ModuleType
 from typing import NamedTuple
 
 from torch import Tensor
 
 from tilewave.ops.prepare import eager
 from tilewave.ops.prepare.problem import Prepared, Settings, check
+from tilewave.runtime.backends import Backend, Torch, Triton
 from tilewave.runtime.dispatch import Op
 
-
-def _portable() -> ModuleType:
-    from tilewave.ops.prepare import portable
-
-    return portable
-
-
-_PREPARE = Op("prepare", check, {"triton": _portable}, eager.run)
+_BACKENDS: list[Backend] = [Triton(f"{__name__}.portable"), Torch(eager.run)]
+_PREPARE = Op("prepare", check, _BACKENDS)
 
 
 class SequenceTable(NamedTuple):

@@ -7,7 +7,6 @@ With `cu_seqlens` [N + 1], B is 1, and N sequences are packed along T. With `sta
 `state[state_slots[n]]`, in place, and -1 skips it.
 """
 
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -17,18 +16,13 @@ from torch.compiler import is_dynamo_compiling
 from tilewave.ops.recurrent import eager
 from tilewave.ops.recurrent.problem import DELTA, RULES, Settings, check, check_values
 from tilewave.runtime.aliasing import apart_from
+from tilewave.runtime.backends import Backend, Torch, Triton
 from tilewave.runtime.dispatch import Op
 from tilewave.runtime.library import Compiled
 from tilewave.runtime.tensor_spec import Tensors
 
-
-def _portable() -> ModuleType:
-    from tilewave.ops.recurrent import portable
-
-    return portable
-
-
-_OPS = {rule: Op(rule, check, {"triton": _portable}, eager.run, check_values) for rule in RULES}
+_BACKENDS: list[Backend] = [Triton(f"{__name__}.portable"), Torch(eager.run)]
+_OPS = {rule: Op(rule, check, _BACKENDS, check_values) for rule in RULES}
 
 
 def gated_linear_attention(

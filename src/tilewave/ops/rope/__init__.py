@@ -1,7 +1,5 @@
 """The public rotary embedding."""
 
-from types import ModuleType
-
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -9,19 +7,15 @@ from tilewave.ops.rope import eager
 from tilewave.ops.rope.problem import check, place_table, table_for
 from tilewave.ops.rope.spec import Rope, as_text, from_text
 from tilewave.runtime.aliasing import apart_from
+from tilewave.runtime.backends import Backend, Torch, Triton
 from tilewave.runtime.dispatch import Op
 from tilewave.runtime.library import KINDS, Compiled, Kind
 
 __all__ = ["Rope", "rope"]
 
 
-def _portable() -> ModuleType:
-    from tilewave.ops.rope import portable
-
-    return portable
-
-
-_ROPE = Op("rope", check, {"triton": _portable}, eager.run, any_length=True)
+_BACKENDS: list[Backend] = [Triton(f"{__name__}.portable"), Torch(eager.run)]
+_ROPE = Op("rope", check, _BACKENDS, any_length=True)
 
 
 def rope(
@@ -46,7 +40,7 @@ def rope(
     return _ROPE(tensors, (spec, inverse), backend)["out"]
 
 
-def rope_by_table(x: Tensor, positions: Tensor, spec: Rope, table: Tensor, backend: str | None) -> Tensor:
+def rope_by_table(x: Tensor, positions: Tensor, spec: Rope, table: Tensor, backend: str | None = None) -> Tensor:
     """`rope` for a model's layer, whose `table` may give each token frequencies of its own."""
     return _ROPE({"x": x, "positions": positions, "table": table}, (spec, False), backend)["out"]
 

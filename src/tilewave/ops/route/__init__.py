@@ -1,23 +1,17 @@
 """`route`: chooses each token's experts, and the share of each in the result."""
 
-from types import ModuleType
-
 from torch import Tensor
 
 from tilewave.ops.route import eager
 from tilewave.ops.route.problem import Routing, check
+from tilewave.runtime.backends import Backend, Torch, Triton
 from tilewave.runtime.dispatch import Op
 
 __all__ = ["Routing", "route"]
 
 
-def _portable() -> ModuleType:
-    from tilewave.ops.route import portable
-
-    return portable
-
-
-_ROUTE = Op("route", check, {"triton": _portable}, eager.run)
+_BACKENDS: list[Backend] = [Triton(f"{__name__}.portable"), Torch(eager.run)]
+_ROUTE = Op("route", check, _BACKENDS)
 
 
 def route(

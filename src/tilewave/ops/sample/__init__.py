@@ -5,22 +5,15 @@ less than p together. If not, the next is drawn from those alone. That gives tra
 that tokens which tie at a cut all stay.
 """
 
-from types import ModuleType
-
 from torch import Tensor
 
 from tilewave.ops.sample import eager
 from tilewave.ops.sample.problem import check
+from tilewave.runtime.backends import Backend, Torch, Triton
 from tilewave.runtime.dispatch import Op
 
-
-def _portable() -> ModuleType:
-    from tilewave.ops.sample import portable
-
-    return portable
-
-
-_SAMPLE = Op("sample", check, {"triton": _portable}, eager.run)
+_BACKENDS: list[Backend] = [Triton(f"{__name__}.portable"), Torch(eager.run)]
+_SAMPLE = Op("sample", check, _BACKENDS)
 
 
 def sample(logits: Tensor, settings: Tensor, out: Tensor, *, backend: str | None = None) -> Tensor:

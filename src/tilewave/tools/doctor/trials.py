@@ -19,7 +19,8 @@ from tilewave.ops.recurrent.problem import RULES
 from tilewave.ops.rope import Rope
 from tilewave.ops.rope.cases import RopeCase
 from tilewave.runtime import arguments, tuning
-from tilewave.runtime.dispatch import explain, kernel_target
+from tilewave.runtime.backends import kernel_target
+from tilewave.runtime.dispatch import explain
 from tilewave.tools import check
 from tilewave.tools.ggml_cases import Listed
 from tilewave.tools.timing import microseconds
