@@ -17,6 +17,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 gc.set_threshold(50_000)  # the interpreter makes millions of small objects, and few cycles
 
 ON_HOPPER = torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
+DEFAULT = "hopper" if ON_HOPPER else "" if torch.cuda.is_available() else "cpu"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -29,11 +30,9 @@ def pytest_runtest_setup(item):
         pytest.skip("needs Hugging Face")
 
 
-@pytest.fixture(
-    scope="session", params=["torch", "triton", *([None] if ON_HOPPER else [])], ids=lambda name: name or "hopper"
-)
+@pytest.fixture(scope="session", params=["torch", "triton", *[None] * bool(DEFAULT)], ids=lambda name: name or DEFAULT)
 def backend(request):
-    """On Hopper also None: the `hopper` back end wherever it serves the call."""
+    """Also None, where that means the `hopper` or the `cpu` back end for the calls that it serves."""
     if request.param == "triton" and not importlib.util.find_spec("triton"):
         pytest.skip("Triton is not installed")
     return request.param

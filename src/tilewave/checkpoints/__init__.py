@@ -23,7 +23,7 @@ def find(source: object, mmap: bool | None = None, *, is_draft: bool = False) ->
     if mmap is None:
         mmap = not torch.version.hip  # on ROCm, copying from mapped pages is reported to crawl
     if os.path.isdir(path):  # noqa: PTH112
-        return SafetensorsCheckpoint(name, Path(path))
+        return SafetensorsCheckpoint(name, Path(path), mmap)
     if os.path.exists(path) or name.lower().endswith(".gguf"):  # noqa: PTH110
         return GgufCheckpoint(Path(path), mmap, is_draft=is_draft)
     if name.startswith("random:"):
@@ -34,7 +34,7 @@ def find(source: object, mmap: bool | None = None, *, is_draft: bool = False) ->
         return GgufCheckpoint(
             repository.gguf_file(quant if colon else None), mmap, is_draft=is_draft, repository=repository
         )
-    return SafetensorsCheckpoint(name, repository)
+    return SafetensorsCheckpoint(name, repository, mmap)
 
 
 def draft_beside(model: Checkpoint, mmap: bool | None) -> Checkpoint | None:

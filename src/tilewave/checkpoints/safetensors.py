@@ -37,7 +37,8 @@ _OTHER_PARTS = re.compile(
 class SafetensorsCheckpoint(Checkpoint):
     settings_file = "config.json"
 
-    def __init__(self, source: str, home: Path | Repository) -> None:
+    def __init__(self, source: str, home: Path | Repository, mmap: bool = True) -> None:
+        self._mmap = mmap
         self._repository = repository = home if isinstance(home, Repository) else None
         self.folder = home if isinstance(home, Path) else home.download(["config.json"], _DESCRIPTIONS)
         if (self.folder / _ADAPTER).exists() or (repository and _ADAPTER in repository.files):
@@ -153,7 +154,7 @@ class SafetensorsCheckpoint(Checkpoint):
 
     def read(self, name: str, device: torch.device) -> Stored:
         stored = self._stored_names[name]
-        values = self._homes[stored].get_tensor(stored).to(device, copy=True)  # no longer a view of the mapped file
+        values = self._homes[stored].get_tensor(stored).to(device, copy=not self._mmap)
         if not self._is_mxfp4(stored):
             return values
         # Here a byte holds two neighbours, and in ggml values j and j + 16.

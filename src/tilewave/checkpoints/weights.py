@@ -1,23 +1,28 @@
 """Hands an architecture the tensors that it asks for, checked and on the device."""
 
+import mmap
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from copy import copy
 from functools import partial
 from itertools import groupby
 from math import prod
-from typing import Self
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
 
 from tilewave.checkpoints.checkpoint import Checkpoint, TensorInfo
 from tilewave.errors import IgnoredWarning, ModelError
-from tilewave.formats.qtensor import QTensor, Stored, values_of
+from tilewave.formats.codec import FLOAT_TYPES
+from tilewave.formats.qtensor import QTensor, Stored, laid_out, over_blocks, planes_of, values_of
 from tilewave.formats.table import Format
 from tilewave.runtime.preference import Preference
+
+# How matrices are held: as values of the model's type, packed in planes for a GPU, or as they lie in their file.
+Layout = Literal["values", "planes", "file"]
 
 _IN_LAYER = re.compile(r"(.*?\.)(\d+)\.")
 _DERIVED = "rotary_emb.inv_freq"  # old checkpoints store this, which follows from the config
@@ -35,7 +40,7 @@ class WeightLoader:
         device: torch.device,
         dtype: torch.dtype,
         *,
-        keep_quantized: bool,
+        layout: Layout,
         preference: Preference,
         read: Callable[[str], Stored] | None = None,
     ) -> None:
@@ -43,7 +48,8 @@ class WeightLoader:
         self.device = device
         self.dtype = dtype
         self.preference = preference  # for the decoder that is built from these weights
-        self._keep_quantized = keep_quantized
+        self.layout = layout
+        self._joins = layout != "file"
         self._read_stored = read or partial(checkpoint.read, device=device)
         self._prefix = ""
         self._asked: dict[str, tuple[int, Format]] = {}  # each tensor's parameters and format
@@ -54,6 +60,12 @@ class WeightLoader:
         inner = copy(self)
         inner._prefix = f"{self._prefix}{name}."
         return inner
+
+    def joining(self) -> Self:
+        """A loader that joins matrices even if that takes them out of their file."""
+        joining = copy(self)
+        joining._joins = True
+        return joining
 
     def rename(self, *, gguf: Mapping[str, str] | None = None, safetensors: Mapping[str, str] | None = None) -> None:
         """For the tensors that each type of file does not call what the layers do."""
@@ -100,7 +112,10 @@ class WeightLoader:
         shapes = {name: [*leading, count, columns] for name, count in rows.items()}
         for name, shape in shapes.items():
             self._check(name, shape)
+        runs: Iterator[tuple[Format | None, Iterator[str]]]
         runs = groupby(shapes, lambda name: self._kept_format(self._prefix + name))
+        if not self._joins:
+            runs = ((format, iter([name])) for format, names in runs for name in names)
         matrices = [self._joined({name: shapes[name] for name in names}, format) for format, names in runs]
         packed = (name for name in rows if self._kept_format(self._prefix + name))
         scales = {name: scale for name in packed if (scale := self.checkpoint.scale(self._prefix + name)) is not None}
@@ -128,6 +143,10 @@ class WeightLoader:
         return sum(count for count, _ in self._asked.values())
 
     @property
+    def is_quantized(self) -> bool:
+        return any(format.fused for _, format in self._asked.values())
+
+    @property
     def stored_bytes(self) -> int:
         return sum(format.nbytes(count) for count, format in self._asked.values())
 
@@ -153,8 +172,9 @@ class WeightLoader:
 
     def _kept_format(self, full_name: str) -> Format | None:
         format = self._asked[full_name][1]
-        has_kernels = format.fused or format.name == "f8_e4m3"
-        return format if self._keep_quantized and has_kernels and full_name not in self._unpacked else None
+        is_packed = format.fused or format.name == "f8_e4m3"
+        is_kept = self.layout == "file" or (self.layout == "planes" and is_packed)
+        return format if is_kept and full_name not in self._unpacked else None
 
     def _check(self, name: str, shape: list[int]) -> None:
         name = self._prefix + name
@@ -176,7 +196,10 @@ class WeightLoader:
         if len(shapes) == 1 and self.device.type != "meta":
             return self._read(next(iter(shapes)), format)
         joined: Stored
-        if format:
+        if format and self.layout == "file":
+            raw = torch.empty(format.nbytes(prod(whole)), dtype=torch.uint8, device=self.device)
+            joined = over_blocks(raw, format, whole)
+        elif format:
             joined = QTensor.zeros(whole, format.name, device=self.device)
         else:
             joined = torch.empty(whole, dtype=self.dtype, device=self.device)
@@ -189,14 +212,23 @@ class WeightLoader:
         return joined
 
     def _read(self, name: str, format: Format | None) -> Stored:
-        return self._read_stored(self._prefix + name) if format else self._values(name, self.dtype)
+        if format is None:
+            return self._values(name, self.dtype)
+        stored = self._read_stored(self._prefix + name)
+        if self.layout != "file":
+            return laid_out(stored, is_raw=False)
+        if isinstance(stored, Tensor):
+            stored = over_blocks(stored.to(FLOAT_TYPES[format.name]).view(torch.uint8), format, stored.shape)
+        planes_of(stored)["raw"].flatten()[:: mmap.PAGESIZE].max()  # now, so that no token waits for the disk
+        return stored
 
     def _values(self, name: str, dtype: torch.dtype) -> Tensor:
         stored, scale = self._read_stored(self._prefix + name), self.checkpoint.scale(self._prefix + name)
         if scale is not None:
             factors = scale.to(stored.device).view(-1, *[1] * (len(stored.shape) - 1))
             stored = values_of(stored, torch.float32) * factors
-        return values_of(stored, dtype).to(self.device)
+        is_mapped = isinstance(stored, Tensor) and stored.is_cpu and stored.dtype == dtype
+        return values_of(stored, dtype).to(self.device, copy=is_mapped)
 
 
 def check_unused(description: str, unused: list[str], used: Collection[str]) -> None:

@@ -24,7 +24,7 @@ def command(
         Path | None, Option("--suite", help="A JSON list of cases, in place of the built-in ones.")
     ] = None,
     only: Annotated[str, Option("--only", help="Time the cases whose name matches this regular expression.")] = "",
-    backend: Annotated[str | None, Option("-b", "--backend", help="Force hopper, triton or torch.")] = None,
+    backend: Annotated[str | None, Option("-b", "--backend", help="Force hopper, triton, cpu or torch.")] = None,
     output: Annotated[Output, Option("-o", "--output")] = Output.md,
 ) -> None:
     """Time the kernels beside every installed peer and the card's ceilings."""

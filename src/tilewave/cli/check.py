@@ -18,7 +18,7 @@ FORMAT = {"format": "tilewave-check", "version": 1}
 
 def command(
     ops: Annotated[str | None, Option("-o", "--op", help="Ops, with commas: attention, rope, ... or ggml's.")] = None,
-    backend: Annotated[str | None, Option("-b", "--backend", help="Force hopper, triton or torch.")] = None,
+    backend: Annotated[str | None, Option("-b", "--backend", help="Force hopper, triton, cpu or torch.")] = None,
     params: Annotated[str, Option("-p", "--params", help="Take the cases that match this regular expression.")] = "",
     cases: Annotated[Path | None, Option("--cases", help="What test-backend-ops printed; - is standard input.")] = None,
     device: Annotated[str | None, Option("-dev", "--device", help="Such as cpu or cuda:1.")] = None,
@@ -39,7 +39,9 @@ def command(
                 "--target emulates the triton back end on the CPU; leave out --device and --backend"
             )
         chip, device, backend = emulator.emulated(target), "cpu", "triton"
-    place, listed = arguments.device(device), ggml_cases.read(cases) if cases else check.built_in()
+    place = arguments.device(device or ("cpu" if backend == "cpu" else None))
+    on_a_cpu = place.type == "cpu" and backend in (None, "cpu")
+    listed = ggml_cases.read(cases) if cases else check.built_in(on_a_cpu=on_a_cpu)
     backends.check_backend(backend)
     if ops is not None:
         known = list(dict.fromkeys(case.op for case in check.built_in()))

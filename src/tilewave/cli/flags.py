@@ -64,7 +64,7 @@ class DeviceFlags:
         str, Option("-ngl", "--n-gpu-layers", "--gpu-layers", help="0 is the CPU; all, or any other count, the GPU.")
     ] = "all"
     dtype: Annotated[str | None, Option("--dtype", help="float16, bfloat16 or float32.")] = None
-    backend: Annotated[str | None, Option("--backend", help="Force hopper, triton or torch.")] = None
+    backend: Annotated[str | None, Option("--backend", help="Force hopper, triton, cpu or torch.")] = None
 
     def options(self, threads: int | None = None, **more: Any) -> "LoadOptions":
         """This imports PyTorch, and sets its threads."""

@@ -45,8 +45,13 @@ def padded(size: StepSize, most_sequences: int, most_pages: int) -> Shape:
 @lru_cache(maxsize=4096)
 def _padded(tokens: int, sequences: int, keys: int, query_len: int, most_sequences: int, most_pages: int) -> Shape:
     rows = at_least(sequences) if query_len else min(_power_of_four(sequences), at_least(most_sequences))
-    pages = next((width for width in widths(query_len, most_pages) if width * PAGE_SIZE >= keys), most_pages)
+    pages = width(StepSize(tokens, sequences, keys, query_len), most_pages)
     return Shape(at_least(tokens), rows, pages, query_len and 1 << (query_len - 1).bit_length())
+
+
+def width(size: StepSize, most_pages: int) -> int:
+    """Of the block table."""
+    return next((pages for pages in widths(size.query_len, most_pages) if pages * PAGE_SIZE >= size.keys), most_pages)
 
 
 def widths(query_len: int, most_pages: int) -> list[int]:

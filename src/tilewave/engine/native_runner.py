@@ -1,4 +1,4 @@
-"""Runs steps on tilewave's own decoder, over a paged KV cache. On a GPU, each shape of step is a CUDA graph."""
+"""Runs steps on tilewave's own decoder, over a paged KV cache. Each shape of step is a graph that replays."""
 
 import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tilewave.engine import buckets, device_memory
 from tilewave.engine.buckets import Shape, StepSize
+from tilewave.engine.cpu_graphs import CpuGraphs
 from tilewave.engine.drafting.costs import step_cost
 from tilewave.engine.drafting.drafter import Drafter
 from tilewave.engine.drafting.lookup import Lookup
@@ -34,6 +35,8 @@ from tilewave.runtime import memory
 from tilewave.runtime.dispatch import explain
 from tilewave.runtime.launch import ceil_div
 from tilewave.runtime.preference import preferring
+
+_MOST_RECORDED_TOKENS = 64  # of a prompt on a CPU. In a longer step, Python's share of the time is small
 
 
 class NativeRunner:
@@ -71,9 +74,14 @@ class NativeRunner:
         self.drafter = decoder.draft and NetworkDrafter(decoder.draft, decoder, self.table, self._run_draft)
 
         # PyTorch's experts and recurrences read their indices on the host, which no CUDA graph can hold.
-        captures = self.device.type == "cuda" and (decoder.is_dense or self._backend_of_kernels() != "torch")
-        self.graphs = Graphs(self.device) if captures else None
-        self._logits = torch.empty(rows if captures else 0, self.vocabulary, dtype=torch.float32, device=self.device)
+        kernels = self._backend_of_kernels()
+        self.graphs: Graphs | CpuGraphs | None = CpuGraphs() if kernels == "cpu" else None
+        if self.device.type == "cuda" and (decoder.is_dense or kernels != "torch"):
+            self.graphs = Graphs(self.device)
+        self._is_graph = False  # of the last step
+        self._logits = torch.empty(
+            0 if self.graphs is None else rows, self.vocabulary, dtype=torch.float32, device=self.device
+        )
         self._captured_moves = self.caches.moves
         self._capturing_seconds = 0.0
 
@@ -92,7 +100,8 @@ class NativeRunner:
     def cache_bytes(self) -> int:
         """What is left for the KV cache, beside the CUDA graphs that are captured by now."""
         taken = memory.reserved(self.device) - self._reserved_before
-        return device_memory.for_cache(self.caches, self.limits, self.decoder.config, taken, bool(self.graphs))
+        is_step_taken = isinstance(self.graphs, Graphs) and len(self.graphs) > 0
+        return device_memory.for_cache(self.caches, self.limits, self.decoder.config, taken, is_step_taken)
 
     def settle(self) -> Budget:
         if self.budget is None:
@@ -111,10 +120,15 @@ class NativeRunner:
             return None
         drafters: list[Drafter] = [self.drafter] if self.drafter else []
         drafters += [Lookup(self.table)] if looks_up else []
-        return Planner(drafters, step_cost(self.decoder, self.pads), fixed=fixed, has_graphs=self.graphs is not None)
+        return Planner(
+            drafters, step_cost(self.decoder, self.pads), fixed=fixed, has_graphs=isinstance(self.graphs, Graphs)
+        )
 
     def shape(self, size: StepSize) -> Shape:
-        return buckets.padded(size, self.limits.sequences, self._most_pages) if self.pads else buckets.exact(size)
+        if self.pads:
+            return buckets.padded(size, self.limits.sequences, self._most_pages)
+        shape = buckets.exact(size)
+        return shape if self.graphs is None else shape._replace(pages=buckets.width(size, self._most_pages))
 
     def capture(self, shapes: Iterable[Shape]) -> None:
         """The largest go first, so that the others fit in their memory."""
@@ -134,7 +148,8 @@ class NativeRunner:
         shape = self._shape = self.shape(StepSize(tokens, len(chunks), max(chunk.end for chunk in chunks), query_len))
         keeping = [index for index, chunk in enumerate(chunks) if chunk.request.keep_logits]
         self._inputs.upload(chunks, shape)
-        is_graph = self.graphs is not None and (query_len or not keeping)
+        is_short = self.device.type == "cuda" or tokens <= _MOST_RECORDED_TOKENS
+        is_graph = self._is_graph = self.graphs is not None and bool(query_len or (is_short and not keeping))
         if is_graph and self.graphs is not None and (shape not in self.graphs or self._has_moved):
             # With the wider ones too, so that none is missing when these sequences grow. Drafts have too many shapes.
             widths = [shape.pages] if drafts else buckets.widths(query_len, self._most_pages)
@@ -159,7 +174,7 @@ class NativeRunner:
         counts = self._counts[: shape.sequences]
         with preferring(self.preference):
             self._inputs.advance(shape, self.sampled, counts)
-        if self.graphs is None:
+        if self.graphs is None or not self._is_graph:
             self._commit(counts)
         elif self._has_commit(shape):
             self.graphs.replay(shape, 1)

@@ -24,6 +24,12 @@ class Bits:
         layered = (numbers & (2**self.width - 1)).unflatten(1, (count // layers // self.run, layers, self.run))
         self._bytes(blocks, count).copy_((layered << self._shifts(blocks)).sum(2, dtype=torch.uint8).flatten(1))
 
+    def places(self, index: int) -> list[int]:
+        """Where a number's bits lie in its block, lowest first."""
+        runs, within = divmod(index, self.run * 8 // self.width)
+        first = 8 * (self.start + runs * self.run + within % self.run) + within // self.run * self.width
+        return list(range(first, first + self.width))
+
     def _bytes(self, blocks: Tensor, count: int) -> Tensor:
         return blocks[:, self.start : self.start + count * self.width // 8]
 
@@ -46,6 +52,9 @@ class Joined:
         self.low.write(blocks, numbers + self.bias)
         self.high.write(blocks, (numbers + self.bias) >> self.low.width)
 
+    def places(self, index: int) -> list[int]:
+        return self.low.places(index) + self.high.places(index)
+
 
 @dataclass(frozen=True)
 class SixBitPairs:
@@ -62,3 +71,8 @@ class SixBitPairs:
         first, last = numbers.unflatten(1, (2, 4, 2)).transpose(2, 3).flatten(2).unbind(1)
         blocks[:, self.start : self.start + 8] = first | last >> 4 << 6
         Bits(self.start + 8, 4, 4).write(blocks, last)
+
+    def places(self, index: int) -> list[int]:
+        group, side = divmod(index, 2)
+        byte = Bits(self.start, 8).places(4 * side + group % 4)
+        return byte[:6] if group < 4 else Bits(self.start + 8, 4, 4).places(4 * side + group % 4) + byte[6:]

@@ -8,7 +8,8 @@ In memory a fused format is split into planes, so that every load is aligned:
   and a quad is just what one thread holds of a matrix instruction's operand.
 - `scales` holds a block's scale and offset as one integer, and `subs` the sub-scales of 32 values as one.
 
-`lattice.py` describes the planes of the IQ1 to IQ3 formats. A plain type has the one plane `raw`.
+`lattice.py` describes the planes of the IQ1 to IQ3 formats. A plain type has the one plane `raw`. So have
+weights on a CPU, which stay in ggml's blocks: its kernels read them in the mapped file.
 
 tq1_0 keeps ggml's bytes, 48 in `low` and 4 in `high`. Each is a fraction of 256 whose digits in base 3 are codes: first
 32 bytes give five runs of 32 values, a digit each, then 16 bytes five runs of 16, and the last 4 bytes four runs of 4.
@@ -27,9 +28,9 @@ FLOAT_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat1
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
-def geometry(format: Format) -> dict[str, tuple[int, torch.dtype]]:
+def geometry(format: Format, is_raw: bool = False) -> dict[str, tuple[int, torch.dtype]]:
     """Each plane's elements for one block, and their type."""
-    if not format.fused:
+    if is_raw or not format.fused:
         return {"raw": (format.size, torch.uint8)}
     units = format.block // 32
     words = (
@@ -87,7 +88,7 @@ def from_ggml(raw: Tensor, format: Format) -> Planes:
 
 
 def to_ggml(planes: Planes, format: Format) -> Tensor:
-    if not format.fused:
+    if "raw" in planes:
         return planes["raw"]
     if format.lattice:
         return lattice.to_ggml(_as_bytes(planes), format.lattice, format.size)
@@ -105,6 +106,8 @@ def to_ggml(planes: Planes, format: Format) -> Tensor:
 
 def decode(planes: Planes, format: Format) -> Tensor:
     """Float32 values."""
+    if "raw" in planes:
+        planes = from_ggml(planes["raw"], format)
     if format.lattice:
         return lattice.decode(_as_bytes(planes) | {"subs": planes["subs"]}, format.lattice)
     if format.ternary:

@@ -23,7 +23,8 @@ class QTensor:
     def __init__(self, format: Format, planes: Planes) -> None:
         self._format, self._planes = format, planes
         name, first = next(iter(planes.items()))
-        self.shape = torch.Size([*first.shape[:-1], first.shape[-1] // codec.geometry(format)[name][0] * format.block])
+        self._geometry = codec.geometry(format, name == "raw")
+        self.shape = torch.Size([*first.shape[:-1], first.shape[-1] // self._geometry[name][0] * format.block])
         self.format, self.device = format.name, first.device
         if format.lattice:  # now, since a call under capture could not copy it to the device
             lattice.grid(format.lattice, self.device)
@@ -41,10 +42,8 @@ class QTensor:
             raise InvalidTypeError(f"raw is {getattr(raw, 'dtype', type(raw).__name__)}; it must be a uint8 tensor")
         if raw.numel() != (size := prod(leading) * blocks * kind.size):
             raise InvalidValueError(f"raw has {raw.numel()} bytes; {kind.name} of shape {list(shape)} takes {size}")
-        source = {"raw": raw.reshape(*leading, blocks * kind.size)}
-        return cls(
-            kind, _convert(source, blocks, kind, codec.geometry(kind), lambda p: codec.from_ggml(p["raw"], kind))
-        )
+        given = cls(kind, {"raw": raw.reshape(*leading, blocks * kind.size)})
+        return given._repacked(is_raw=_stays_raw(given))
 
     @classmethod
     def zeros(cls, shape: Sequence[int], format: str, *, device: Any = None) -> Self:
@@ -60,7 +59,8 @@ class QTensor:
     def to(self, device: Any) -> Self:
         if isinstance(device, torch.dtype):
             raise InvalidTypeError(f"device is {device}; to get values of that type, call dequantize")
-        return self._each(lambda plane: plane.to(device))
+        moved = self._each(lambda plane: plane.to(device))
+        return moved if moved.device == self.device else laid_out(moved, is_raw=_stays_raw(moved))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
@@ -86,7 +86,7 @@ class QTensor:
     def __setitem__(self, index: Any, other: "QTensor") -> None:
         if not isinstance(other, QTensor) or other.format != self.format:
             raise InvalidTypeError(f"the value is {other!r:.60}; it must be a QTensor of format {self.format}")
-        indices = self._indices(index)
+        indices, other = self._indices(index), laid_out(other, is_raw="raw" in self._planes)
         try:
             for name, plane_index in indices.items():
                 self._planes[name][plane_index] = other._planes[name].to(
@@ -108,11 +108,22 @@ class QTensor:
         if step != 1 or first % block or end % block:
             raise InvalidValueError(f"the last index is {channels!r}; it must be a slice of whole blocks of {block}")
         leading = parts if any(part is ... for part in parts) else [*parts, ...]
-        planes = codec.geometry(self._format).items()
+        planes = self._geometry.items()
         return {name: (*leading, slice(first // block * each, end // block * each)) for name, (each, _) in planes}
 
     def _each(self, change: Callable[[Tensor], Tensor]) -> Self:
         return type(self)(self._format, {name: change(plane) for name, plane in self._planes.items()})
+
+    def _repacked(self, *, is_raw: bool) -> Self:
+        """A copy."""
+        kind = self._format
+
+        def change(part: Planes) -> Planes:
+            raw = codec.to_ggml(part, kind)
+            return {"raw": raw} if is_raw else codec.from_ggml(raw, kind)
+
+        blocks = self.shape[-1] // kind.block
+        return type(self)(kind, _convert(self._planes, blocks, kind, codec.geometry(kind, is_raw), change))
 
     def _as(self, each: int, dtype: torch.dtype, change: Callable[[Planes, Format], Tensor]) -> Tensor:
         kind = self._format
@@ -125,10 +136,13 @@ def quantize(x: Tensor, format: str) -> QTensor:
     kind = named(format, CACHE_FORMATS)
     if not isinstance(x, Tensor) or not x.is_floating_point():
         raise InvalidTypeError(f"x is {getattr(x, 'dtype', type(x).__name__)}; it must be a floating-point tensor")
-    blocks, geometry = _in_blocks(x.shape, kind, "x's shape")[-1], codec.geometry(kind)
-    return QTensor(
-        kind, _convert({"": x.detach()}, blocks, kind, geometry, lambda p: codec.encode(p[""].float(), kind))
-    )
+    planes = encoded(x.detach(), kind)
+    return laid_out(planes, is_raw=_stays_raw(planes))
+
+
+def _stays_raw(tensor: QTensor) -> bool:
+    """Weights on a CPU do. A tensor of four axes is a KV cache, which is in planes everywhere."""
+    return tensor.device.type == "cpu" and len(tensor.shape) < 4
 
 
 def _in_blocks(shape: Any, format: Format, name: str = "shape") -> list[int]:
@@ -164,6 +178,24 @@ def _convert(
 # The rest is for tilewave's own modules.
 
 Stored = Tensor | QTensor
+
+
+def encoded(x: Tensor, format: Format) -> QTensor:
+    """In planes."""
+    blocks, geometry = _in_blocks(x.shape, format, "x's shape")[-1], codec.geometry(format)
+    return QTensor(format, _convert({"": x}, blocks, format, geometry, lambda p: codec.encode(p[""].float(), format)))
+
+
+def over_blocks(raw: Tensor, format: Format, shape: Sequence[int]) -> QTensor:
+    """A view of contiguous bytes in ggml's layout."""
+    return QTensor(format, {"raw": raw.view(*shape[:-1], format.nbytes(shape[-1]))})
+
+
+def laid_out(tensor: Any, *, is_raw: bool) -> Any:
+    """A QTensor in ggml's blocks or in planes, which is copied if it is not. Anything else is left as it is."""
+    if type(tensor) is not QTensor or not tensor._format.fused or ("raw" in tensor._planes) == is_raw:
+        return tensor
+    return tensor._repacked(is_raw=is_raw)
 
 
 def format_of(tensor: QTensor) -> Format:

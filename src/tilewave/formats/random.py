@@ -1,16 +1,27 @@
 """Random weights in any fused format, made without quantizing."""
 
 from collections.abc import Sequence
-from math import floor, log2
+from math import floor, log2, prod
 
 import torch
 
-from tilewave.formats.qtensor import QTensor, planes_of
+from tilewave.formats.qtensor import QTensor, over_blocks, planes_of
 from tilewave.formats.table import named
+
+_DISTINCT_BLOCKS = 8191  # on a CPU, which draws slowly. It is a prime, so that rows seldom repeat
 
 
 def random_blocks(shape: Sequence[int], format: str, device: torch.device, seed: int = 0, gain: float = 1.0) -> QTensor:
     """Random codes, with scales that keep a matmul about `gain` times as large as its input."""
+    kind, gain = named(format), gain / shape[-1] ** 0.5
+    if device.type != "cpu":
+        return _in_planes(shape, format, device, seed, gain)
+    count = prod(shape) // kind.block
+    distinct = _in_planes([min(count, _DISTINCT_BLOCKS), kind.block], format, device, seed, gain).to_ggml()
+    return over_blocks(distinct.repeat(-(-count // _DISTINCT_BLOCKS), 1)[:count], kind, shape)
+
+
+def _in_planes(shape: Sequence[int], format: str, device: torch.device, seed: int, deviation: float) -> QTensor:
     kind, tensor = named(format), QTensor.zeros(shape, format, device=device)
     if device.type == "meta":
         return tensor
@@ -25,7 +36,7 @@ def random_blocks(shape: Sequence[int], format: str, device: torch.device, seed:
     spread = max(map(abs, kind.table), default=2 ** max(kind.bits - 1, 0)) * (8 if kind.subs else 1)
     if kind.lattice:
         spread = max(kind.lattice.levels) * kind.lattice.gain * 2**kind.lattice.sub_bits
-    spread *= shape[-1] ** 0.5 / gain
+    spread /= deviation
     if kind.exponent_scale:
         planes["scales"].random_(2, generator=source).add_(127 - floor(log2(spread)))
         return tensor

@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self
 import torch
 from torch import Tensor
 
-from tilewave.checkpoints.weights import WeightLoader
+from tilewave.checkpoints.weights import Layout, WeightLoader
 from tilewave.formats.qtensor import Stored
 from tilewave.layers.attention import Attention
 from tilewave.layers.batch import Batch
@@ -82,6 +82,7 @@ class Decoder:
     epilogue: Callable[[Tensor], Tensor] | None  # of the logits
     device: torch.device
     dtype: torch.dtype
+    layout: Layout
     preference: Preference
     load_layer: Callable[[WeightLoader, int], Layer]  # for a prediction block, which is one more of its layers
     draft: DraftNetwork | None = None
@@ -106,7 +107,7 @@ class Decoder:
             head = Linear.load(weights, {"lm_head": config.vocab_size}, config.hidden_size)
         if config.tied_embeddings and _same_values(head.weights[0], embeddings):
             head.weights[0] = embeddings
-        place = weights.device, weights.dtype, weights.preference
+        place = weights.device, weights.dtype, weights.layout, weights.preference
         return cls(config, embeddings, prologue, blocks, last_norm, head, epilogue, *place, load_block)
 
     @property

@@ -1,7 +1,7 @@
 """A mixture of experts, in place of the feed-forward network."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from tilewave.ops.linear.eager import gated
 from tilewave.ops.linear.problem import Gate
 from tilewave.ops.norm import rms_norm
 from tilewave.ops.route import Routing, route
+from tilewave.runtime.preference import preferred
 from tilewave.runtime.tensor_spec import Tensors
 
 
@@ -61,6 +62,12 @@ class Stack(NamedTuple):
     weight: Stored  # [experts, outputs, inputs]
     bias: Tensor | None = None
     scales: Tensor | None = None  # [experts, outputs], where the file keeps a factor beside packed weights
+    more: Stored | None = None  # further outputs, where weights stay in their file and so cannot be joined
+
+    def __call__(self, x: Tensor, experts: Tensor, **fused: Any) -> Tensor:
+        """Without the scales."""
+        rounds = preferred().rounds_activations
+        return project_experts(x, self.weight, experts, self.bias, more=self.more, rounds=rounds, **fused)
 
 
 @dataclass(frozen=True)
@@ -91,17 +98,14 @@ class Experts:
         inner = halves[0] if gate else gated(torch.cat(halves, 2), self.gate).to(x.dtype)
         if self.down.scales is not None:  # which are the same for all of an expert's outputs
             inner = (inner * self.down.scales[:, :1][experts]).to(x.dtype)
-        return project_experts(
-            inner, self.down.weight, experts, self.down.bias,
-            routing_weights=routing_weights, shared=shared, residual=residual, grouping=grouping,
-        )  # fmt: skip
+        mixing = {"routing_weights": routing_weights, "shared": shared, "residual": residual}
+        return self.down(inner, experts, **mixing, grouping=grouping)
 
     def _project(self, x: Tensor, stack: Stack, experts: Tensor, gate: Gate | None, grouping: Tensors) -> Tensor:
-        weight, bias, scales = stack
-        if scales is None:
-            return project_experts(x, weight, experts, bias, gate=gate, grouping=grouping)
-        sums = project_experts(x, weight, experts, grouping=grouping) * scales[experts]
-        return sums if bias is None else sums + bias[experts]
+        if stack.scales is None:
+            return stack(x, experts, gate=gate, grouping=grouping)
+        sums = stack._replace(bias=None)(x, experts, grouping=grouping) * stack.scales[experts]
+        return sums if stack.bias is None else sums + stack.bias[experts]
 
 
 def load_stacks(weights: WeightLoader, count: int, outputs: dict[str, int], inputs: int) -> list[Stack]:
@@ -112,7 +116,7 @@ def load_stacks(weights: WeightLoader, count: int, outputs: dict[str, int], inpu
         apart = {f"{expert}.{name}.weight": rows for expert in range(count) for name, rows in outputs.items()}
         stacks = [
             each_plane(whole, lambda plane: plane.unflatten(0, (count, -1)))
-            for whole in weights.matrices(apart, inputs)
+            for whole in weights.joining().matrices(apart, inputs)
         ]
     elif stored and stored.shape == [count, inputs, size] != [count, size, inputs] and len(outputs) == 1:
         stacks = [weights.tensor(first, count, inputs, size).mT.contiguous()]
@@ -120,6 +124,8 @@ def load_stacks(weights: WeightLoader, count: int, outputs: dict[str, int], inpu
         stacks, scales = weights.scaled_matrices(outputs, inputs, stacked=count)
     if weights.has(f"{first}_bias"):
         biases = torch.cat([weights.tensor(f"{name}_bias", count, rows) for name, rows in outputs.items()], 1)
+    if weights.layout == "file" and len(stacks) == 2:
+        return [Stack(stacks[0], biases, scales, stacks[1])]
     sizes = [stack.shape[1] for stack in stacks]
     parts = ([None] * len(sizes) if joined is None else joined.split(sizes, 1) for joined in (biases, scales))
     return list(map(Stack, stacks, *parts))

@@ -18,6 +18,7 @@ from tilewave.layers.rotary import Rotary
 from tilewave.ops.cache import write_kv
 from tilewave.ops.experts import project_experts
 from tilewave.ops.rope import rope_by_table
+from tilewave.runtime.preference import preferred
 
 _EPSILON = 1e-6  # of the two inner norms, whatever the model's is
 
@@ -100,4 +101,5 @@ class LatentAttention:
 
     def _by_head(self, x: Tensor, stack: Stored, batch: Batch) -> Tensor:
         grouping = batch.schedules.setdefault("heads", {})
-        return project_experts(x, stack, self.numbers.expand(len(x), -1), grouping=grouping)
+        rounds = preferred().rounds_activations
+        return project_experts(x, stack, self.numbers.expand(len(x), -1), grouping=grouping, rounds=rounds)

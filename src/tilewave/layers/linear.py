@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 from torch import Tensor
@@ -12,6 +13,7 @@ from tilewave.layers.norm import Normed
 from tilewave.ops.linear import project
 from tilewave.ops.linear.eager import gated
 from tilewave.ops.linear.problem import Gate
+from tilewave.runtime.preference import preferred
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,10 @@ class Linear:
     def __call__(self, x: Tensor | Normed, *, gate: Gate | None = None, residual: Tensor | None = None) -> Tensor:
         """[T, inputs] -> [T, outputs]. With a `gate`: the outputs' first half, activated, times their second half."""
         x, norm, epsilon = x if isinstance(x, Normed) else (x, None, 0.0)
+        multiply = partial(project, norm=norm, epsilon=epsilon, rounds=preferred().rounds_activations)
         if self.scales is not None:
-            sums = project(x, self.weights, norm=norm, epsilon=epsilon) * self.scales
+            sums = multiply(x, self.weights) * self.scales
             sums = sums if self.bias is None else sums + self.bias
             out = gated(sums, gate) if gate else sums
             return (out if residual is None else out + residual).to(x.dtype)
-        return project(x, self.weights, self.bias, norm=norm, epsilon=epsilon, gate=gate, residual=residual)
+        return multiply(x, self.weights, self.bias, gate=gate, residual=residual)

@@ -15,7 +15,6 @@ from tilewave.loading.blueprint import Blueprint
 from tilewave.loading.options import LoadOptions
 from tilewave.loading.precision import activation_type
 from tilewave.model import Model
-from tilewave.runtime import arguments
 from tilewave.runtime.keywords import keywords_of
 
 _NATIVE_ONLY = {
@@ -37,9 +36,13 @@ def load(source: str | os.PathLike[str], **options: Any) -> Model:
 
 
 def load_with(source: str | os.PathLike[str], options: LoadOptions) -> Model:
-    if torch.cuda.is_available() and str(options.device or "cuda").startswith("cuda") and options.backend != "torch":
+    if (
+        torch.cuda.is_available()
+        and str(options.device or "cuda").startswith("cuda")
+        and options.backend not in ("cpu", "torch")
+    ):
         warm_up.begin_importing_triton()
-    device = arguments.device(options.device)
+    device = options.chosen_device()
     checkpoint = checkpoints.find(source, options.mmap)
     runner: Runner
     planner = None

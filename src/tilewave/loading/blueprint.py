@@ -13,21 +13,23 @@ from rich.progress import Progress
 from tilewave import models
 from tilewave.checkpoints.checkpoint import Checkpoint
 from tilewave.checkpoints.read_ahead import read_ahead
-from tilewave.checkpoints.weights import WeightLoader
+from tilewave.checkpoints.weights import Layout, WeightLoader
 from tilewave.engine import warm_up
 from tilewave.engine.buckets import StepSize
 from tilewave.engine.device_memory import CONTEXT_BYTES
+from tilewave.engine.graphs import Graphs
 from tilewave.engine.kv_cache.memory import step_tokens
 from tilewave.engine.limits import Limits
 from tilewave.engine.native_runner import NativeRunner
-from tilewave.errors import FallbackWarning, ModelError, OutOfMemoryError
+from tilewave.errors import FallbackWarning, ModelError, OutOfMemoryError, UnsupportedError
 from tilewave.formats.qtensor import Stored
 from tilewave.layers.cache import CacheFormat
 from tilewave.layers.decoder import Decoder
 from tilewave.loading import drafts
 from tilewave.loading.options import LoadOptions
-from tilewave.loading.precision import activation_type
-from tilewave.runtime import arguments, memory
+from tilewave.loading.precision import activation_type, sixteen_bit_type
+from tilewave.runtime import memory
+from tilewave.runtime.cpu.isa import host
 from tilewave.runtime.preference import Preference
 
 _META = torch.device("meta")
@@ -44,7 +46,7 @@ class Blueprint:
     skeleton: Decoder  # on the meta device
     weights: WeightLoader  # which knows what the skeleton asked for
     device: torch.device
-    keep_quantized: bool
+    layout: Layout
     draft: drafts.DraftBlueprint | None = None
     draft_tokens: int = 0  # the most for a request in a step
 
@@ -54,16 +56,21 @@ class Blueprint:
         if architecture is None:
             name, known = checkpoint.settings.get("model_type"), ", ".join(models.known(checkpoint))
             raise ModelError(f"{checkpoint.description}: the architecture is {name!r:.40}; tilewave runs {known}")
-        device, backend = arguments.device(options.device), options.backend
+        device, backend = options.chosen_device(), options.backend
         dtype = activation_type(options, device, checkpoint)
-        weights = WeightLoader(checkpoint, _META, dtype, keep_quantized=True, preference=Preference(backend))
+        layout: Layout = "file" if _has_cpu_kernels(device, backend) else "planes"
+        rounds = layout == "file" and (options.dtype is None or dtype != torch.float32)
+        preference = Preference(None if backend == "cpu" else backend, rounds)
+        weights = WeightLoader(checkpoint, _META, dtype, layout=layout, preference=preference)
         skeleton = architecture.build(weights)
         weights.report_the_rest()
         # PyTorch unpacks slowly, so without the kernels it is done once, if there is room.
-        has_kernels = backend != "torch" and (device.type == "cuda" or backend is not None)
+        has_kernels = backend != "torch" and (device.type == "cuda" or backend is not None or layout == "file")
         room = min(memory.available(device) or 0, _allowed_bytes(options, device) or float("inf"))
         has_room = weights.parameters * dtype.itemsize <= 0.6 * room
-        return cls(options, architecture, skeleton, weights, device, has_kernels or not has_room)
+        return cls(
+            options, architecture, skeleton, weights, device, layout if has_kernels or not has_room else "values"
+        )
 
     def with_drafts(self) -> Self:
         """As the options ask. A network that nobody named is left out where it would crowd out the KV cache."""
@@ -84,7 +91,9 @@ class Blueprint:
     @property
     def weight_bytes(self) -> int:
         loaders = [self.weights, self.draft.weights] if self.draft else [self.weights]
-        return sum(one.loaded_bytes if self.keep_quantized else one.parameters * one.dtype.itemsize for one in loaders)
+        return sum(
+            one.parameters * one.dtype.itemsize if self.layout == "values" else one.loaded_bytes for one in loaders
+        )
 
     def distinct_layers(self) -> list[int]:
         """The first of each kind, by its weights and its KV cache."""
@@ -93,7 +102,12 @@ class Blueprint:
         return sorted({kinds.index(kind) for kind in kinds})
 
     def cache_format(self) -> CacheFormat:
-        return CacheFormat.of(*self.options.cache_formats(), self.skeleton.cache_specs, self.skeleton.dtype)
+        """Where a CPU rounds the activations to 8 bits, the KV cache has 16 by default, as in llama.cpp."""
+        formats, dtype = self.options.cache_formats(), self.skeleton.dtype
+        is_rounded = self.weights.preference.rounds_activations and self.weights.is_quantized
+        if is_rounded and dtype == torch.float32 and None in formats:
+            dtype = sixteen_bit_type(self.weights.checkpoint)
+        return CacheFormat.of(*formats, self.skeleton.cache_specs, dtype)
 
     def limits(self, format: CacheFormat) -> Limits:
         options, allowed = self.options, _allowed_bytes(self.options, self.device)
@@ -102,6 +116,10 @@ class Blueprint:
                 f"out of memory on {self.device}: the weights need {memory.in_words(self.weight_bytes)} and the driver "
                 f"{memory.in_words(CONTEXT_BYTES)}, and gpu_memory is {memory.in_words(allowed + CONTEXT_BYTES)}"
             )
+        if (
+            self.layout == "file"
+        ):  # the system counts a mapped file's pages as free, and would drop them for the KV cache
+            allowed = memory.on_host()
         limits = Limits(
             options.context or self.skeleton.config.trained_context,
             drafts=self.draft_tokens,
@@ -123,7 +141,7 @@ class Blueprint:
             limits = replace(limits, device_bytes=limits.device_bytes - gaps)
         runner = NativeRunner(decoder, format, limits)
         # With the torch back end, a CUDA graph takes seconds.
-        if steps is None and runner.graphs is not None and runner.attention_backend() != "torch":
+        if steps is None and isinstance(runner.graphs, Graphs) and runner.attention_backend() != "torch":
             warm_up.capture(runner, may_shorten=self.options.step_tokens is None)
         return runner
 
@@ -138,7 +156,7 @@ class Blueprint:
                 with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
                     decoder = self._read_weights(progress)
                     if self.draft:
-                        decoder = replace(decoder, draft=self.draft.load(decoder, self.keep_quantized))
+                        decoder = replace(decoder, draft=self.draft.load(decoder))
                     if builds:
                         for build in progress.track(as_completed(builds), len(builds), description="Compiling kernels"):
                             build.result()
@@ -160,12 +178,21 @@ class Blueprint:
             return tensor
 
         options: dict[str, Any] = {
-            "keep_quantized": self.keep_quantized,
+            "layout": self.layout,
             "preference": checked.preference,
             "read": counted,
         }
         with read_ahead(checked.checkpoint, checked.names, self.device) as read:
             return self.architecture.build(WeightLoader(checked.checkpoint, self.device, checked.dtype, **options))
+
+
+def _has_cpu_kernels(device: torch.device, backend: str | None) -> bool:
+    if backend not in (None, "cpu"):
+        return False
+    outcome = host() if device.type == "cpu" else f"the device is {device}"
+    if backend and isinstance(outcome, str):
+        raise UnsupportedError(f"backend='cpu' cannot run this model: {outcome}")
+    return not isinstance(outcome, str)
 
 
 def _allowed_bytes(options: LoadOptions, device: torch.device) -> int | None:

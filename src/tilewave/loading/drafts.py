@@ -30,16 +30,11 @@ class DraftBlueprint:
     skeleton: DraftNetwork
     weights: WeightLoader
 
-    def load(self, target: Decoder, keep_quantized: bool) -> DraftNetwork:
+    def load(self, target: Decoder) -> DraftNetwork:
         checkpoint = self.weights.checkpoint
         with read_ahead(checkpoint, self.weights.names, target.device) as read:
             weights = WeightLoader(
-                checkpoint,
-                target.device,
-                target.dtype,
-                keep_quantized=keep_quantized,
-                preference=target.preference,
-                read=read,
+                checkpoint, target.device, target.dtype, layout=target.layout, preference=target.preference, read=read
             )
             return self.build(weights, target)
 
@@ -80,7 +75,7 @@ def _checked(
     build: Callable[[WeightLoader, Decoder], DraftNetwork], source: Checkpoint, target: Decoder, is_whole: bool = False
 ) -> DraftBlueprint:
     """A setting that a draft does not read can only lower its acceptance. A tensor means that it is of another kind."""
-    weights = WeightLoader(source, _META, target.dtype, keep_quantized=True, preference=target.preference)
+    weights = WeightLoader(source, _META, target.dtype, layout=target.layout, preference=target.preference)
     skeleton = build(weights, target)
     if is_whole:
         weights.report_unused_tensors()

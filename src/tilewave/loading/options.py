@@ -9,6 +9,7 @@ import torch
 from tilewave.errors import InvalidTypeError, InvalidValueError
 from tilewave.formats.table import Format
 from tilewave.layers.cache import cache_format
+from tilewave.runtime import arguments
 from tilewave.runtime.arguments import integer
 from tilewave.runtime.backends import check_backend
 
@@ -53,6 +54,9 @@ class LoadOptions:
                 object.__setattr__(self, name, integer(name, getattr(self, name), least=1, most=most))
         self.bytes_of("gpu_memory")
         self.bytes_of("cache_ram")
+
+    def chosen_device(self) -> torch.device:
+        return arguments.device("cpu" if self.device is None and self.backend == "cpu" else self.device)
 
     def cache_formats(self) -> tuple[Format | None, Format | None]:
         k = None if self.k_format is None else cache_format("k_format", self.k_format)

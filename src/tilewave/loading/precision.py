@@ -29,6 +29,10 @@ def activation_type(options: LoadOptions, device: torch.device, checkpoint: Chec
     return torch.bfloat16 if has_bfloat16 else torch.float32
 
 
+def sixteen_bit_type(checkpoint: Checkpoint) -> torch.dtype:
+    return torch.float16 if _fits_float16(checkpoint) else torch.bfloat16
+
+
 def _fits_float16(checkpoint: Checkpoint) -> bool:
     architecture = models.architecture(checkpoint)
     stored = checkpoint.settings.get("dtype", checkpoint.settings.get("torch_dtype"))

@@ -12,12 +12,15 @@ import torch
 from tilewave import target as targets
 from tilewave.errors import InvalidValueError
 from tilewave.runtime import tuning
+from tilewave.runtime.cpu.isa import Isa, host
+from tilewave.runtime.cpu.recording import Program, current, recording_into
+from tilewave.runtime.cpu.tasks import CpuPlan, link
 from tilewave.runtime.launch import Launch, Plan
 from tilewave.runtime.templates import Run
 from tilewave.runtime.tensor_spec import Tensors, TensorSpec
 from tilewave.target import Target
 
-BACKENDS = ("hopper", "triton", "torch")  # fastest first
+BACKENDS = ("hopper", "triton", "cpu", "torch")  # fastest first
 
 
 class Place(NamedTuple):
@@ -36,6 +39,8 @@ class Report:
     declined: Mapping[str, str] = field(default_factory=dict)
     plan: Plan = field(default_factory=lambda: Plan([]))
     tuned: tuple[str, ...] = ()  # the tiles that came from a file that `tilewave tune` wrote
+    isa: Isa | None = None  # with `cpu_plan`, for the `cpu` back end
+    cpu_plan: CpuPlan = field(default_factory=lambda: CpuPlan([]))
 
     @property
     def launches(self) -> list[Launch]:
@@ -43,7 +48,9 @@ class Report:
 
     def __str__(self) -> str:
         place = f" for {self.target.name} ({self.target.product})" if self.target else ""
-        lines = [f"{self.op}: {self.backend} back end{place}"]
+        lines = [f"{self.op}: {self.backend} back end{place}" + (f" for {self.isa.name}" if self.isa else "")]
+        for task in self.cpu_plan.tasks:
+            lines.append(f"  {task.name}: {task.items} items" + (f"; {task.detail}" if task.detail else ""))
         for launch in self.launches:
             programs = " x ".join(map(str, launch.grid))
             lines.append(f"  {launch.name}: {programs} programs" + (f"; {launch.detail}" if launch.detail else ""))
@@ -99,6 +106,35 @@ class Gluon(Triton):
     name = "hopper"
 
 
+class Llvm:
+    """CPU kernels that llvmlite compiles. Their module has `plan(problem)`, and may have `declines(problem)`."""
+
+    name = "cpu"
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def plan(self, op: str, problem: Any, place: Place) -> Report | str:
+        if place.absent or place.device.type != "cpu":
+            return f"the tensors are on {place.absent.name if place.absent else place.device.type}, not on a CPU"
+        if isinstance(isa := host(), str):
+            return isa
+        kernels = import_module(self._module)
+        return _declines(kernels, problem) or Report(op, self.name, isa=isa, cpu_plan=kernels.plan(problem))
+
+    def prepare(self, problem: Any, report: Report, new: Sequence[TensorSpec], device: torch.device) -> Run:
+        assert report.isa
+        isa, table = report.isa, link(report.cpu_plan.tasks, report.isa)
+
+        def run(tensors: Tensors) -> None:
+            program, recording = Program(table.filled(tensors), table.is_parallel, isa), current()
+            program()
+            if recording:
+                recording.add(program)
+
+        return _allocating([*new, *report.cpu_plan.scratch], device, run)
+
+
 class Torch:
     """Plain PyTorch, which serves every call on every device."""
 
@@ -111,7 +147,8 @@ class Torch:
         return Report(op, self.name)
 
     def prepare(self, problem: Any, report: Report, new: Sequence[TensorSpec], device: torch.device) -> Run:
-        return _allocating(new, device, partial(self._run, problem))
+        fill = partial(self._run, problem)
+        return _allocating(new, device, partial(_recordable, fill) if device.type == "cpu" else fill)
 
 
 def check_backend(name: str | None) -> None:
@@ -121,6 +158,23 @@ def check_backend(name: str | None) -> None:
 
 def _declines(kernels: ModuleType, *arguments: Any) -> str:
     return kernels.declines(*arguments) if hasattr(kernels, "declines") else ""
+
+
+def _recordable(fill: Run, tensors: Tensors) -> None:
+    """It may read values on the host, so a recording calls it again as a whole."""
+    if (recording := current()) is None:
+        return fill(tensors)
+    given = dict(tensors)
+
+    def again() -> None:
+        fill(filled := dict(given))
+        for name, tensor in given.items():
+            if filled[name] is not tensor:
+                tensor.copy_(filled[name])
+
+    with recording_into(None):
+        again()
+    recording.parts.append(again)
 
 
 def _allocating(new: Sequence[TensorSpec], device: torch.device, fill: Run) -> Run:

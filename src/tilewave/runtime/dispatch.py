@@ -13,7 +13,7 @@ import torch
 
 from tilewave import target as targets
 from tilewave.errors import NO_BACKWARD, FallbackWarning, InvalidTypeError, InvalidValueError, UnsupportedError
-from tilewave.formats.qtensor import QTensor, planes_of
+from tilewave.formats.qtensor import QTensor, laid_out, planes_of
 from tilewave.runtime import templates
 from tilewave.runtime.arguments import debugging
 from tilewave.runtime.backends import Backend, Place, Report, check_backend
@@ -70,7 +70,10 @@ class Op(Generic[P]):
         """Run the op, and return `tensors` with the results added under their names."""
         if backend is None and (backend := preferred().backend) == "hopper" and self.name != "attention":
             backend = None
-        if (diverted := _diverted.get()) is not None:
+        diverted = _diverted.get()
+        if backend == "triton" or (diverted and diverted.target):  # which may be given weights on a CPU
+            tensors |= {name: laid_out(tensor, is_raw=False) for name, tensor in tensors.items()}
+        if diverted is not None:
             if isinstance(diverted, _StandIn):
                 return self._stand_in(diverted, tensors, settings, backend)
             return self._rehearse(diverted, tensors, settings, backend)
@@ -152,7 +155,9 @@ class Op(Generic[P]):
     def _choose(self, problem: P, device: torch.device, forced: str | None, absent: Target | None = None) -> Report:
         check_backend(forced)
         if forced and forced not in self.backends:
-            raise UnsupportedError(f"backend={forced!r} has no {self.name}; use 'triton' or 'torch'")
+            raise UnsupportedError(
+                f"backend={forced!r} has no {self.name}; use {' or '.join(map(repr, self.backends))}"
+            )
         declined: dict[str, str] = {}
         for name in [forced] if forced else self.backends:
             outcome = self.backends[name].plan(self.name, problem, Place(device, absent, forced is not None))

@@ -44,8 +44,12 @@ class Verdict:
     reason: str | None = None
 
 
-def built_in() -> list[Listed]:
-    cases = [case for op in _OPS for case in import_module(f"tilewave.ops.{op}.cases").conformance()]
+def built_in(*, on_a_cpu: bool = False) -> list[Listed]:
+    """`on_a_cpu` adds the cases that are for the `cpu` back end alone."""
+    modules = [import_module(f"tilewave.ops.{op}.cases") for op in _OPS]
+    cases = [case for module in modules for case in module.conformance()]
+    if on_a_cpu:
+        cases += [case for module in modules if hasattr(module, "on_a_cpu") for case in module.on_a_cpu()]
     return [Listed(f"{case.op}({case.name})", case.op, case) for case in cases]
 
 
@@ -53,7 +57,7 @@ def compile_ahead(
     cases: Sequence[Listed], device: torch.device, backend: str | None, absent: Target | None = None
 ) -> tuple[int, Iterator[object]]:
     """The number of binaries that the cases need, and an iterator that compiles them on every core."""
-    if backend == "torch" or isinstance(target := kernel_target("triton", device, absent, forced=False), str):
+    if backend in ("cpu", "torch") or isinstance(target := kernel_target("triton", device, absent, forced=False), str):
         return 0, iter(())
     from tilewave.tools.audit import kernels
 

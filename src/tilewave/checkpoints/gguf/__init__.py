@@ -16,9 +16,10 @@ from tilewave.checkpoints.gguf.names import SAMPLING, SETTINGS, TENSORS, renamed
 from tilewave.checkpoints.hub import Repository
 from tilewave.checkpoints.tokenizer import Tokenizer
 from tilewave.errors import ModelError
-from tilewave.formats.qtensor import QTensor
+from tilewave.formats.qtensor import QTensor, over_blocks
 from tilewave.ops.rope import Rope
 from tilewave.ops.rope.config import yarn_fields
+from tilewave.runtime import memory
 
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 _STAGED_BYTES = 2**23
@@ -34,6 +35,7 @@ class GgufCheckpoint(Checkpoint):
         """A draft may have no embeddings of its own."""
         self.path, self.repository = path, repository
         self._mmap = mmap
+        self._maps: dict[Path, torch.Tensor] = {}  # for a CPU, whose weights stay in them
         self.description = self.settings_file = str(path)
         self.metadata, entries = _read_shards(path)
         self._stored = entries
@@ -117,12 +119,20 @@ class GgufCheckpoint(Checkpoint):
         entry = self._entries[name]
         raw: Any
         try:
+            if self._mmap and device.type == "cpu":
+                whole = self._maps.get(entry.path)
+                if whole is None:
+                    size = entry.path.stat().st_size
+                    whole = self._maps[entry.path] = torch.from_file(str(entry.path), False, size, dtype=torch.uint8)
+                return over_blocks(whole[entry.start : entry.start + entry.size], entry.format, entry.shape)
             if self._mmap:  # a map of this tensor alone, so that its pages are let go after it
                 raw = np.memmap(entry.path, np.uint8, "c", entry.start, entry.size)
             else:
                 raw = np.fromfile(entry.path, np.uint8, entry.size, offset=entry.start)
             return QTensor.from_ggml(_uploaded(raw, device), entry.format.name, entry.shape)
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RuntimeError) as error:
+            if memory.is_exhaustion(error):
+                raise
             raise ModelError(f"{name} cannot be read from {entry.path}: {error}") from None
 
     def tokenizer(self) -> Tokenizer:

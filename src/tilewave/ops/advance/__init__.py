@@ -8,10 +8,10 @@ from torch import Tensor
 from tilewave.ops.advance import eager
 from tilewave.ops.advance.problem import check
 from tilewave.ops.prepare import Scheduled, SequenceTable
-from tilewave.runtime.backends import Backend, Torch, Triton
+from tilewave.runtime.backends import Backend, Llvm, Torch, Triton
 from tilewave.runtime.dispatch import Op
 
-_BACKENDS: list[Backend] = [Triton(f"{__name__}.portable"), Torch(eager.run)]
+_BACKENDS: list[Backend] = [Triton(f"{__name__}.portable"), Llvm(f"{__name__}.cpu"), Torch(eager.run)]
 _ADVANCE = Op("advance", check, _BACKENDS)
 
 

@@ -11,12 +11,17 @@ from tilewave.ops.attention import eager
 from tilewave.ops.attention.problem import SCHEDULE, Layout, Settings, check, check_values
 from tilewave.runtime.aliasing import apart_from
 from tilewave.runtime.arguments import tensor_or_number
-from tilewave.runtime.backends import Backend, Gluon, Torch, Triton
+from tilewave.runtime.backends import Backend, Gluon, Llvm, Torch, Triton
 from tilewave.runtime.dispatch import Op
 from tilewave.runtime.library import Compiled
 from tilewave.runtime.tensor_spec import Tensors
 
-_BACKENDS: list[Backend] = [Gluon(f"{__name__}.hopper"), Triton(f"{__name__}.portable"), Torch(eager.run)]
+_BACKENDS: list[Backend] = [
+    Gluon(f"{__name__}.hopper"),
+    Triton(f"{__name__}.portable"),
+    Llvm(f"{__name__}.cpu"),
+    Torch(eager.run),
+]
 _ATTENTION = Op("attention", check, _BACKENDS, check_values, any_length=True)
 
 Result = Tensor | tuple[Tensor, Tensor]  # out, or with `return_lse` (out, lse)

@@ -11,12 +11,12 @@ from tilewave.ops.rope.problem import place_table, table_for
 from tilewave.ops.rope.spec import Rope
 from tilewave.runtime.aliasing import apart_from
 from tilewave.runtime.arguments import tensor_or_number
-from tilewave.runtime.backends import Backend, Torch, Triton
+from tilewave.runtime.backends import Backend, Llvm, Torch, Triton
 from tilewave.runtime.dispatch import Op
 from tilewave.runtime.library import Compiled
 from tilewave.runtime.tensor_spec import Tensors
 
-_BACKENDS: list[Backend] = [Triton(f"{__name__}.portable"), Torch(eager.run)]
+_BACKENDS: list[Backend] = [Triton(f"{__name__}.portable"), Llvm(f"{__name__}.cpu"), Torch(eager.run)]
 _WRITE = Op("write_kv", check, _BACKENDS, check_values, any_length=True)
 _ROPE_AND_WRITE = Op("rope_and_write_kv", check, _BACKENDS, check_values, any_length=True)
 

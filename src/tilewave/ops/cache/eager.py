@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
-from tilewave.formats.qtensor import Stored, planes_of, quantize
+from tilewave.formats.qtensor import Stored, encoded, planes_of
 from tilewave.ops.cache.problem import Store, Write
 from tilewave.ops.rope.eager import angles, rotate
 from tilewave.runtime.tensor_spec import FP8, QTensorSpec, Tensors
@@ -48,5 +48,5 @@ def _stored(store: Store, source: Tensor, tensors: Tensors) -> Stored:
     elif store.scale != 1:
         source = source.float() / source.new_full((), store.scale, dtype=torch.float32)
     if isinstance(store.cache, QTensorSpec):
-        return quantize(source, store.cache.format.name)
+        return encoded(source, store.cache.format)
     return (source.clamp(-448, 448) if store.cache.dtype == FP8 else source).to(store.cache.dtype)

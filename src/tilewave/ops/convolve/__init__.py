@@ -4,10 +4,10 @@ from torch import Tensor
 
 from tilewave.ops.convolve import eager
 from tilewave.ops.convolve.problem import Settings, check
-from tilewave.runtime.backends import Backend, Torch, Triton
+from tilewave.runtime.backends import Backend, Llvm, Torch, Triton
 from tilewave.runtime.dispatch import Op
 
-_BACKENDS: list[Backend] = [Triton(f"{__name__}.portable"), Torch(eager.run)]
+_BACKENDS: list[Backend] = [Triton(f"{__name__}.portable"), Llvm(f"{__name__}.cpu"), Torch(eager.run)]
 _CONVOLVE = Op("convolve", check, _BACKENDS)
 
 

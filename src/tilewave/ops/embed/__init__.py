@@ -6,10 +6,10 @@ from torch import Tensor
 from tilewave.formats.qtensor import Stored, unwrapped
 from tilewave.ops.embed import eager
 from tilewave.ops.embed.problem import check
-from tilewave.runtime.backends import Backend, Torch, Triton
+from tilewave.runtime.backends import Backend, Llvm, Torch, Triton
 from tilewave.runtime.dispatch import Op
 
-_BACKENDS: list[Backend] = [Triton(f"{__name__}.portable"), Torch(eager.run)]
+_BACKENDS: list[Backend] = [Triton(f"{__name__}.portable"), Llvm(f"{__name__}.cpu"), Torch(eager.run)]
 _EMBED = Op("embed", check, _BACKENDS)
 
 

@@ -7,12 +7,17 @@ from tilewave.formats.qtensor import Stored, unwrapped
 from tilewave.ops.experts import eager
 from tilewave.ops.experts.problem import GROUPING, Settings, check
 from tilewave.ops.linear.problem import Gate
-from tilewave.runtime.backends import Backend, Gluon, Torch, Triton
+from tilewave.runtime.backends import Backend, Gluon, Llvm, Torch, Triton
 from tilewave.runtime.dispatch import Op
 from tilewave.runtime.library import Compiled
 from tilewave.runtime.tensor_spec import Tensors
 
-_BACKENDS: list[Backend] = [Gluon(f"{__name__}.hopper"), Triton(f"{__name__}.portable"), Torch(eager.run)]
+_BACKENDS: list[Backend] = [
+    Gluon(f"{__name__}.hopper"),
+    Triton(f"{__name__}.portable"),
+    Llvm(f"{__name__}.cpu"),
+    Torch(eager.run),
+]
 _EXPERT_LINEAR = Op("expert_linear", check, _BACKENDS)
 
 
@@ -34,6 +39,8 @@ def project_experts(
     experts: Tensor,
     bias: Tensor | None = None,
     *,
+    more: Stored | None = None,
+    rounds: bool = False,
     gate: Gate | None = None,
     routing_weights: Tensor | None = None,
     shared: Tensor | None = None,
@@ -46,9 +53,15 @@ def project_experts(
     Calls with the same `experts` may have one `grouping`. The first fills it, and the others read it.
     """
     tensors: Tensors = {"x": x, "weight": unwrapped(weight), "experts": experts, **(grouping or {})}
-    optional = {"bias": bias, "routing_weights": routing_weights, "shared": shared, "residual": residual}
+    optional = {
+        "more": unwrapped(more),
+        "bias": bias,
+        "routing_weights": routing_weights,
+        "shared": shared,
+        "residual": residual,
+    }
     tensors |= {name: tensor for name, tensor in optional.items() if tensor is not None}
-    results = _EXPERT_LINEAR(tensors, Settings(gate), backend)
+    results = _EXPERT_LINEAR(tensors, Settings(gate, rounds), backend)
     if grouping is not None:
         grouping |= {name: results[name] for name in GROUPING if name in results}
     return results["out"]

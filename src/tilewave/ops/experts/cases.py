@@ -1,8 +1,8 @@
 """Cases for `expert_linear`. The truth is a float64 matmul for each expert."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -31,6 +31,8 @@ class ExpertCase:
     bias: bool = True
     gate: Gate | None = None
     mixed: bool = False  # with routing weights, a shared expert and a residual
+    rounds: bool = False
+    more: str = ""  # the format of a second stack, which has the second half of the outputs
 
     op = "expert_linear"
 
@@ -38,6 +40,7 @@ class ExpertCase:
     def name(self) -> str:
         shape = f"{self.tokens}x{self.inputs}x{self.outputs},{self.chosen} of {self.experts} {self.routing}"
         extras = ["own inputs" * self.own_inputs, "no bias" * (not self.bias), self.gate, "mixed" * self.mixed]
+        extras += ["8-bit" * self.rounds, self.more]
         return ",".join(filter(None, [self.format, type_name(self.dtype), shape, *extras]))
 
     @property
@@ -53,12 +56,15 @@ class ExpertCase:
     def build(self, device: torch.device) -> Trial:
         random, dtype = Random(device), self.dtype
         experts = random.indices(self._choices(random), torch.int64 if self.routing == "wild" else torch.int32)
-        weight = random_weight((self.experts, self.outputs, self.inputs), self.format, dtype, random)
+        shape = self.experts, self.outputs // (2 if self.more else 1), self.inputs
+        weight, *more = stacks = [
+            random_weight(shape, name, dtype, random) for name in (self.format, self.more) if name
+        ]
         x = random.normal(self.tokens, *[self.chosen] * self.own_inputs, self.inputs, dtype=dtype)
         bias = random.normal(self.experts, self.outputs, dtype=dtype) if self.bias else None
         if self.gate == "clamped" and bias is not None and not bias.is_meta:
             bias *= 6  # so that the clamps act
-        fused = {}
+        fused: dict[str, Any] = {"more": more[0]} if more else {}
         if self.mixed:
             fused["routing_weights"] = random.normal(self.tokens, self.chosen + 1)
             fused |= {name: random.normal(self.tokens, self.outputs, dtype=dtype) for name in ("shared", "residual")}
@@ -67,7 +73,8 @@ class ExpertCase:
             inputs = (x if self.own_inputs else x[:, None].expand(-1, self.chosen, -1)).double()
             sums = inputs.new_zeros(self.tokens, self.chosen, self.outputs)
             for expert in range(self.experts):
-                sums[experts == expert] = inputs[experts == expert] @ values_of(weight[expert], torch.float64).T
+                matrix = torch.cat([values_of(stack[expert], torch.float64) for stack in stacks])
+                sums[experts == expert] = inputs[experts == expert] @ matrix.T
                 sums[experts == expert] += 0 if bias is None else bias[expert]
             want = gated(sums, self.gate)
             if self.mixed:
@@ -76,9 +83,11 @@ class ExpertCase:
             return nmse(out, want)
 
         few = self.tokens == 1 or 2 * self.tokens * self.chosen <= self.experts
-        limit = ROUNDED_LIMIT if few and dtype.itemsize == 2 and named(self.format).fused else LIMITS[dtype]
-        if self.gate or self.mixed:
-            return Trial(project_experts, (x, weight, experts, bias), {"gate": self.gate, **fused}, error, limit)
+        is_rounded = self.rounds or (few and dtype.itemsize == 2)
+        limit = ROUNDED_LIMIT if is_rounded and named(self.format).fused else LIMITS[dtype]
+        if self.gate or fused or self.rounds:
+            fused |= {"gate": self.gate, "rounds": self.rounds}
+            return Trial(project_experts, (x, weight, experts, bias), fused, error, limit)
         return Trial(expert_linear, (x, weight, experts, bias), {}, error, limit)
 
     def _choices(self, random: Random) -> Tensor:
@@ -105,3 +114,11 @@ def conformance() -> Iterator[ExpertCase]:
     yield ExpertCase("q4_K", 9, dtype=torch.float32, own_inputs=True)
     yield ExpertCase("f32", 9, outputs=7, inputs=41, dtype=torch.float32)
     yield ExpertCase("q4_0", 0)
+
+
+def on_a_cpu() -> Iterator[ExpertCase]:
+    for tokens in (1, 3, 150):
+        rounded = ExpertCase("q4_K", tokens, dtype=torch.float32, rounds=True)
+        yield replace(rounded, outputs=152, gate="silu", more="q6_K", routing="skewed")
+        yield replace(rounded, format="mxfp4", inputs=96, chosen=6, routing="wild", own_inputs=True, mixed=True)
+        yield replace(rounded, format="bf16", more="bf16", gate="gelu")

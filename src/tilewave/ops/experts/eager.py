@@ -12,7 +12,7 @@ from tilewave.runtime.tensor_spec import Tensors
 
 def run(problem: ExpertMatmul, tensors: Tensors) -> None:
     x = tensors["x"]
-    chosen, columns = problem.experts.shape[1], problem.weight.shape[1]
+    chosen, columns = problem.experts.shape[1], sum(weight.shape[1] for weight in problem.weights)
     pairs_of = defaultdict(list)
     for pair, expert in enumerate(tensors["experts"].flatten().tolist()):
         if 0 <= expert < problem.count:
@@ -22,7 +22,8 @@ def run(problem: ExpertMatmul, tensors: Tensors) -> None:
     for expert, expert_pairs in pairs_of.items():
         pairs = torch.tensor(expert_pairs, device=x.device)
         sums = x.new_empty(len(expert_pairs), columns)
-        values = values_of(tensors["weight"][expert], x.dtype)
+        first, *others = (values_of(tensors[weight.name][expert], x.dtype) for weight in problem.weights)
+        values = torch.cat([first, *others]) if others else first
         matmul(inputs[pairs // pairs_per_input], values, sums, 0, columns)
         if problem.bias:
             sums += tensors["bias"][expert]

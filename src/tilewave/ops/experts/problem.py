@@ -17,6 +17,7 @@ GROUPING = ("order", "tile experts")  # what the `group` kernel writes
 
 class Settings(NamedTuple):
     gate: Gate | None
+    rounds: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,12 @@ class ExpertMatmul:
     products: TensorSpec  # [T, A, N]
     out: TensorSpec
     grouped_rows: int  # in a tile of an earlier call's grouping, if that is among the tensors
+    more: TensorSpec | None = None  # a second stack, whose rows follow each expert's in `weight`
+    rounds: bool = False  # as in `linear`
+
+    @property
+    def weights(self) -> list[TensorSpec]:
+        return [self.weight, self.more] if self.more else [self.weight]
 
     @property
     def results(self) -> list[TensorSpec]:
@@ -71,6 +78,8 @@ def check(buffers: TensorSpecs, settings: Settings) -> ExpertMatmul:
     if weight.ndim != 3:
         raise InvalidValueError(f"weight has shape {list(weight.shape)}; it must be [experts, outputs, inputs]")
     count, columns, inputs = weight.shape
+    if more := buffers.get("more"):
+        columns += more.shape[1]
     if x.shape not in ((tokens, inputs), (tokens, chosen, inputs)):
         raise InvalidValueError(
             f"x has shape {list(x.shape)}; to match experts and weight it must be [{tokens}, {inputs}] or "
@@ -97,4 +106,6 @@ def check(buffers: TensorSpecs, settings: Settings) -> ExpertMatmul:
         products=products,
         out=TensorSpec.new("out", (tokens, outputs), x.dtype) if routing_weights else products,
         grouped_rows=buffers[GROUPING[0]].shape[1] if GROUPING[0] in buffers else 0,
+        more=more,
+        rounds=settings.rounds,
     )

@@ -9,12 +9,17 @@ from tilewave.errors import InvalidTypeError
 from tilewave.formats.qtensor import QTensor, Stored, unwrapped
 from tilewave.ops.linear import eager
 from tilewave.ops.linear.problem import Gate, Settings, check, weight_name
-from tilewave.runtime.backends import Backend, Gluon, Torch, Triton
+from tilewave.runtime.backends import Backend, Gluon, Llvm, Torch, Triton
 from tilewave.runtime.dispatch import Op
 from tilewave.runtime.library import Compiled
 from tilewave.runtime.tensor_spec import Tensors
 
-_BACKENDS: list[Backend] = [Gluon(f"{__name__}.hopper"), Triton(f"{__name__}.portable"), Torch(eager.run)]
+_BACKENDS: list[Backend] = [
+    Gluon(f"{__name__}.hopper"),
+    Triton(f"{__name__}.portable"),
+    Llvm(f"{__name__}.cpu"),
+    Torch(eager.run),
+]
 _LINEAR = Op("linear", check, _BACKENDS)
 
 
@@ -39,6 +44,7 @@ def project(
     epsilon: float = 0.0,
     gate: Gate | None = None,
     residual: Tensor | None = None,
+    rounds: bool = False,
     backend: str | None = None,
 ) -> Tensor:
     """`linear` with a decoder's steps fused around it, which `problem.Matmul` describes."""
@@ -46,7 +52,7 @@ def project(
     for name, tensor in (("bias", bias), ("norm", norm), ("residual", residual)):
         if tensor is not None:
             tensors[name] = tensor
-    return _LINEAR(tensors, Settings(len(weights), epsilon, gate), backend)["out"]
+    return _LINEAR(tensors, Settings(len(weights), epsilon, gate, rounds), backend)["out"]
 
 
 _COMPILED = Compiled(linear, ["out"], lambda x, weight, **_: x.new_empty(*x.shape[:-1], weight.shape[0]))

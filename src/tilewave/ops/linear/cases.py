@@ -1,13 +1,14 @@
 """Cases for `linear`. The truth is a float64 matmul with the weights as PyTorch decodes them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from tilewave.formats.qtensor import Stored, quantize
+from tilewave.formats.codec import FLOAT_TYPES
+from tilewave.formats.qtensor import QTensor, Stored, quantize
 from tilewave.formats.random import random_blocks
 from tilewave.formats.table import FORMATS, named
 from tilewave.ops.case import Random, Trial, nmse
@@ -31,6 +32,7 @@ class LinearCase:
     fused: Literal["", "norm", "gated"] = ""  # a decoder's step: either has a norm and a residual
     second: str = ""  # the format of a second weight
     gate: Gate = "silu"
+    rounds: bool = False
 
     op = "linear"
 
@@ -38,7 +40,11 @@ class LinearCase:
     def name(self) -> str:
         shape = f"{self.rows}x{self.inputs}x{self.outputs}"
         gate = "" if self.gate == "silu" else self.gate
-        return ",".join(filter(None, [self.format, type_name(self.dtype), shape, self.fused, self.second, gate]))
+        return ",".join(
+            filter(
+                None, [self.format, type_name(self.dtype), shape, self.fused, self.second, gate, "8-bit" * self.rounds]
+            )
+        )
 
     def build(self, device: torch.device) -> Trial:
         random = Random(device)
@@ -58,15 +64,12 @@ class LinearCase:
                 return nmse(out, reference(x, weights, bias))
             return nmse(out, reference(x, weights, bias, norm, EPSILON, gate, residual))
 
-        limit = (
-            ROUNDED_LIMIT
-            if self.rows == 1 and self.dtype.itemsize == 2 and named(self.format).fused
-            else LIMITS[self.dtype]
-        )
-        if not self.fused and not isinstance(weights[0], Tensor):
+        is_rounded = self.rounds or (self.rows == 1 and self.dtype.itemsize == 2)
+        limit = ROUNDED_LIMIT if is_rounded and named(self.format).fused else LIMITS[self.dtype]
+        if not self.fused and not self.rounds and not isinstance(weights[0], Tensor):
             return Trial(linear, (x, weights[0], bias), {}, error, limit)
         step = {"norm": norm, "epsilon": EPSILON, "gate": gate, "residual": residual} if self.fused else {}
-        return Trial(project, (x, weights, bias), step, error, limit)
+        return Trial(project, (x, weights, bias), step | {"rounds": self.rounds}, error, limit)
 
     @property
     def operations(self) -> int:
@@ -84,6 +87,9 @@ def random_weight(shape: tuple[int, ...], format: str, dtype: torch.dtype, rando
     values = random.normal(*shape, dtype=dtype)
     if format == "f8_e4m3":
         return quantize(values, format)
+    if FLOAT_TYPES[format] != dtype and not values.is_meta:  # as a model keeps them on a CPU
+        narrow = (values / shape[-1] ** 0.5).to(FLOAT_TYPES[format])
+        return QTensor.from_ggml(narrow.view(torch.uint8), format, shape)
     return values if values.is_meta else values / shape[-1] ** 0.5
 
 
@@ -102,3 +108,16 @@ def conformance() -> Iterator[LinearCase]:
     yield from (LinearCase("q8_0", rows, fused="gated", gate="gelu") for rows in (1, 5, 37))
     yield LinearCase("q4_0", 5, fused="gated", second="f16")
     yield from (LinearCase("f16", rows, fused="gated") for rows in (1, 40))
+
+
+def on_a_cpu() -> Iterator[LinearCase]:
+    """The paths that only the `cpu` back end has. Rows end in a part of a span where the format allows."""
+    wide = LinearCase("q4_K", 1, dtype=torch.float32)
+    for format in FORMATS.values():
+        inputs = 2304 + (max(format.block, 64) if format.fused else 41) % 256
+        yield from (replace(wide, format=format.name, rows=rows, inputs=inputs, rounds=format.fused) for rows in (1, 5))
+        yield replace(wide, format=format.name, rows=4, inputs=inputs)
+    for rows in (1, 2, 65, 200):
+        yield replace(wide, rows=rows, outputs=301, fused="gated", second="q6_K", rounds=True)
+        yield replace(wide, format="q8_0", rows=rows, inputs=32, outputs=3, fused="norm", second="f32", rounds=True)
+        yield replace(wide, format="f32", rows=rows, inputs=1001, outputs=18, fused="gated", gate="clamped")

@@ -19,6 +19,7 @@ class Settings(NamedTuple):
     weights: int
     epsilon: float
     gate: Gate | None
+    rounds: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Matmul:
     gate: Gate | None
     residual: TensorSpec | None
     out: TensorSpec
+    rounds: bool = False  # whether the `cpu` back end rounds x to 8 bits for quantized weights
 
     @property
     def results(self) -> list[TensorSpec]:
@@ -98,4 +100,5 @@ def check(buffers: TensorSpecs, settings: Settings) -> Matmul:
         gate=settings.gate,
         residual=residual and residual.expect([x.dtype], *out.shape),
         out=out,
+        rounds=settings.rounds,
     )

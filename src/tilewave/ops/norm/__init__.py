@@ -4,10 +4,10 @@ from torch import Tensor
 
 from tilewave.ops.norm import eager
 from tilewave.ops.norm.problem import check
-from tilewave.runtime.backends import Backend, Torch, Triton
+from tilewave.runtime.backends import Backend, Llvm, Torch, Triton
 from tilewave.runtime.dispatch import Op
 
-_BACKENDS: list[Backend] = [Triton(f"{__name__}.portable"), Torch(eager.run)]
+_BACKENDS: list[Backend] = [Triton(f"{__name__}.portable"), Llvm(f"{__name__}.cpu"), Torch(eager.run)]
 _RMS_NORM = Op("rms_norm", check, _BACKENDS)
 
 

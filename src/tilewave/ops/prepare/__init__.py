@@ -9,10 +9,10 @@ from torch import Tensor
 
 from tilewave.ops.prepare import eager
 from tilewave.ops.prepare.problem import Prepared, Settings, check
-from tilewave.runtime.backends import Backend, Torch, Triton
+from tilewave.runtime.backends import Backend, Llvm, Torch, Triton
 from tilewave.runtime.dispatch import Op
 
-_BACKENDS: list[Backend] = [Triton(f"{__name__}.portable"), Torch(eager.run)]
+_BACKENDS: list[Backend] = [Triton(f"{__name__}.portable"), Llvm(f"{__name__}.cpu"), Torch(eager.run)]
 _PREPARE = Op("prepare", check, _BACKENDS)
 
 

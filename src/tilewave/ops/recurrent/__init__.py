@@ -16,12 +16,12 @@ from torch.compiler import is_dynamo_compiling
 from tilewave.ops.recurrent import eager
 from tilewave.ops.recurrent.problem import DELTA, RULES, Settings, check, check_values
 from tilewave.runtime.aliasing import apart_from
-from tilewave.runtime.backends import Backend, Torch, Triton
+from tilewave.runtime.backends import Backend, Llvm, Torch, Triton
 from tilewave.runtime.dispatch import Op
 from tilewave.runtime.library import Compiled
 from tilewave.runtime.tensor_spec import Tensors
 
-_BACKENDS: list[Backend] = [Triton(f"{__name__}.portable"), Torch(eager.run)]
+_BACKENDS: list[Backend] = [Triton(f"{__name__}.portable"), Llvm(f"{__name__}.cpu"), Torch(eager.run)]
 _OPS = {rule: Op(rule, check, _BACKENDS, check_values) for rule in RULES}
 
 

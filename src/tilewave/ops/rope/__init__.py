@@ -7,14 +7,14 @@ from tilewave.ops.rope import eager
 from tilewave.ops.rope.problem import check, place_table, table_for
 from tilewave.ops.rope.spec import Rope, as_text, from_text
 from tilewave.runtime.aliasing import apart_from
-from tilewave.runtime.backends import Backend, Torch, Triton
+from tilewave.runtime.backends import Backend, Llvm, Torch, Triton
 from tilewave.runtime.dispatch import Op
 from tilewave.runtime.library import KINDS, Compiled, Kind
 
 __all__ = ["Rope", "rope"]
 
 
-_BACKENDS: list[Backend] = [Triton(f"{__name__}.portable"), Torch(eager.run)]
+_BACKENDS: list[Backend] = [Triton(f"{__name__}.portable"), Llvm(f"{__name__}.cpu"), Torch(eager.run)]
 _ROPE = Op("rope", check, _BACKENDS, any_length=True)
 
 

@@ -4,13 +4,13 @@ from torch import Tensor
 
 from tilewave.ops.route import eager
 from tilewave.ops.route.problem import Routing, check
-from tilewave.runtime.backends import Backend, Torch, Triton
+from tilewave.runtime.backends import Backend, Llvm, Torch, Triton
 from tilewave.runtime.dispatch import Op
 
 __all__ = ["Routing", "route"]
 
 
-_BACKENDS: list[Backend] = [Triton(f"{__name__}.portable"), Torch(eager.run)]
+_BACKENDS: list[Backend] = [Triton(f"{__name__}.portable"), Llvm(f"{__name__}.cpu"), Torch(eager.run)]
 _ROUTE = Op("route", check, _BACKENDS)
 
 

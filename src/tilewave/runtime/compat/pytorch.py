@@ -1,10 +1,12 @@
 """PyTorch's private names, but for Inductor's. Most are shortcuts, each a few microseconds of every call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cache
 from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tilewave.runtime.compat import private_names
 
@@ -60,3 +62,36 @@ class ValuelessTensor(torch.Tensor):
 
     def values_now(self) -> torch.Tensor:
         raise NotImplementedError
+
+
+class Interceptor(TorchDispatchMode):
+    """In its block, `handle` is given every operator in place of PyTorch. One that is made of others is taken apart."""
+
+    def __init__(self, handle: Callable[[Any, Sequence[Any], dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operator would spend seconds importing it
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not _is_composite(operator):
+            return self._handle(operator, args, kwargs or {})
+        with self:
+            return operator._op_dk(_COMPOSITE, *args, **kwargs or {})
+
+
+_COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
+
+
+@cache
+def _is_composite(operator: Any) -> bool:
+    return operator.has_kernel_for_dispatch_key(_COMPOSITE)
+
+
+@cache
+def describe_operator(operator: Any) -> tuple[str, bool]:
+    """Its name without the overload, and whether it only makes views."""
+    name = operator.overloadpacket.__name__
+    return name, operator.is_view or name == "_unsafe_view"

@@ -1,0 +1,1 @@
+"""Parts that CPU kernels share. Only `primitives` knows the instruction set."""

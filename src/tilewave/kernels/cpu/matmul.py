@@ -1,0 +1,197 @@
+"""The inner loops of every matmul: some rows of one weight matrix times some tokens, into float32 sums.
+
+One token meets each span as it is decoded. For several, a panel of rows is unpacked into the L1 cache, and tiles of
+tokens pass over it. Vectors always run along the inputs, so neither side is transposed, and any count of tokens fits.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from tilewave.formats.codec import FLOAT_TYPES
+from tilewave.formats.table import Format, named
+from tilewave.kernels.cpu import maths, primitives
+from tilewave.kernels.cpu.activations import ROUNDED_SPAN_BYTES, StoredPiece, piece_bytes
+from tilewave.kernels.cpu.weights import LANE_VALUES, SPAN, Span, coding
+from tilewave.runtime.cpu import ir
+from tilewave.runtime.cpu.arrays import Array, Lanes, array_at, vectors
+from tilewave.runtime.cpu.ir import Integer, Value, Variable, each, fma
+from tilewave.runtime.cpu.tasks import Routine
+
+MOST_TOKENS, MOST_ROWS = 64, 256  # of one call
+SUMS_WIDTH = MOST_ROWS + 16  # a panel's last rows may not exist
+
+_PANEL_ROW_BYTES = 3072  # which holds 2048 rounded values, or 768 floats
+_ROWS_AT_ONCE = 2  # for one token
+_AHEAD = 2048  # bytes that weights are asked for before they are needed
+
+
+class Call(NamedTuple):
+    """The parameters of a routine that fills `sums` [tokens, SUMS_WIDTH]."""
+
+    weights: Value
+    stride: Value  # between their rows
+    rows: Value
+    inputs: Value
+    x: Value  # a pointer to each token's activations
+    tokens: Value
+    sums: Value
+    tiles: Value  # the routine for a panel
+
+
+_CALL = ("ptr", "i64", "i64", "i64", "ptr", "i64", "ptr", "ptr")
+_TILES = ("ptr", "i64", "ptr", "i64", "i64", "ptr")
+
+
+class Loops(NamedTuple):
+    one_token: Any
+    several_tokens: Any
+    tiles: Any
+
+
+def loops(format: Format, inputs: int, tokens: range, *, rounds: bool) -> Loops:
+    """The routines for calls with these counts of tokens. `rounds` is whether the activations are 8-bit."""
+    constants = format.name, inputs % SPAN if format.fused else 0, rounds
+    several, one = Routine(_several_tokens, _CALL, constants), Routine(_one_token, _CALL, constants)
+    if format.fused and not rounds:
+        one = several
+    if max(tokens) == 1 and one != several:
+        return Loops(one, one, one)
+    tiles = Routine(_tiles, _TILES, (format.name if rounds else None,))
+    return Loops(one if 1 in tokens else several, several, tiles)
+
+
+def multiply(routines: Loops, *arguments: Value) -> None:
+    """The arguments are a `Call` without its tiles."""
+    call = Call(*arguments, routines.tiles)
+    ir.call(ir.where(call.tokens > 1, routines.several_tokens, routines.one_token), "void", 0, *call)
+
+
+def spans(inputs: Value, tail: int) -> Iterator[tuple[Value, int]]:
+    """A loop over the number and size of each span. Only a row's end has one of `tail` values."""
+    whole = inputs // SPAN
+    for index in each(0, whole):
+        yield index, SPAN
+    if tail:
+        with ir.when(inputs % SPAN > 0):
+            yield whole, tail
+
+
+def _plain_row(format: Format, address: Value) -> Array:
+    return array_at(address, 0, dtype=FLOAT_TYPES[format.name])
+
+
+def _unpacked(span: Span) -> Iterator[StoredPiece]:
+    """With the codes' zero in the offsets."""
+    for piece in span.pieces():
+        offsets = piece.scales * span.coding.zero if piece.offsets is None else piece.offsets
+        yield StoredPiece(piece.codes, piece.scales, offsets)
+
+
+def _add_product(total: Variable, weights: StoredPiece, x: StoredPiece, largest: int) -> None:
+    products = primitives.dot(weights.codes, x.codes, largest).to("float")
+    total.value = fma(products, weights.scales * x.scales, total.value)
+    if largest != primitives.SIGNED:
+        total.value = fma(-weights.extra, x.extra, total.value)
+
+
+def _one_token(name: str, tail: int, rounds: bool, *arguments: Value) -> None:
+    format, call = named(name), Call(*arguments)
+    x, sums = call.x.load("ptr"), array_at(call.sums, SUMS_WIDTH)
+    at_once = _ROWS_AT_ONCE if rounds else 4
+    ahead = ir.maximum(_AHEAD // (at_once * call.stride + 1), 1) * at_once * call.stride
+    for first in each(0, call.rows, at_once):
+        rows = [call.weights + ir.minimum(first + row, call.rows - 1) * call.stride for row in range(at_once)]
+        totals = [Variable(maths.zeros()) for _ in rows]
+        if rounds:
+            for index, count in spans(call.inputs, tail):
+                for row, total in zip(rows, totals, strict=True):
+                    address = row + index * format.nbytes(SPAN)
+                    primitives.prefetch(address + ahead, format.nbytes(count))
+                    span = Span(format, address, count)
+                    for number, piece in enumerate(_unpacked(span)):
+                        activations = StoredPiece.load(x + (index * ROUNDED_SPAN_BYTES + number * piece_bytes()))
+                        _add_product(total, piece, activations, span.coding.largest)
+        else:
+            wide = [Variable(maths.zeros(2 * ir.isa().lanes)) for _ in rows]
+            for lanes in vectors(call.inputs, 2 * ir.isa().lanes):
+                activations = array_at(x, 0)[Lanes(lanes.start, lanes.width)]
+                for row, total in zip(rows, wide, strict=True):
+                    primitives.prefetch(row + (lanes.start * format.size + ahead), lanes.width * format.size)
+                    total.value = fma(_plain_row(format, row)[lanes], activations, total.value)
+            totals = wide
+        sums[Lanes(first, at_once)] = maths.across_each([total.value for total in totals])
+
+
+def _panel_rows() -> int:
+    return min(ir.isa().registers // 4, ir.isa().lanes)
+
+
+def _several_tokens(name: str, tail: int, rounds: bool, *arguments: Value) -> None:
+    format, call, height = named(name), Call(*arguments), _panel_rows()
+    panel, sums = ir.stack(height * _PANEL_ROW_BYTES), array_at(call.sums, MOST_TOKENS, SUMS_WIDTH)
+    span_bytes = ROUNDED_SPAN_BYTES if rounds else 4 * SPAN
+    chunk = _PANEL_ROW_BYTES // span_bytes * SPAN
+    for token in each(0, call.tokens):
+        for column in each(0, call.rows, ir.isa().lanes):
+            sums[token, Lanes(column, ir.isa().lanes)] = 0.0
+    for start in each(0, call.inputs, chunk):
+        count = ir.minimum(call.inputs - start, chunk)
+        for first in each(0, call.rows, height):
+            for row in each(0, height):
+                address = call.weights + ir.minimum(first + row, call.rows - 1) * call.stride
+                address += start // SPAN * format.nbytes(SPAN)
+                _unpack_row(format, tail, rounds, address, count, panel + row * _PANEL_ROW_BYTES, height * call.stride)
+            offset = start // SPAN * span_bytes
+            ir.call(call.tiles, "void", 0, panel, count, call.x, offset, call.tokens, sums.at(0, first))
+
+
+def _unpack_row(
+    format: Format, tail: int, rounds: bool, address: Value, count: Value, out: Value, ahead: Value
+) -> None:
+    floats = array_at(out, 0)
+    if not format.fused:
+        for lanes in vectors(count):
+            primitives.prefetch(address + (lanes.start * format.size + ahead), 1, level=2)
+            floats[Lanes(lanes.start, lanes.width)] = _plain_row(format, address)[lanes]
+        return
+    for index, size in spans(count, tail):
+        span = Span(format, address + index * format.nbytes(SPAN), size)
+        primitives.prefetch(address + (index * format.nbytes(SPAN) + ahead), format.nbytes(size), level=2)
+        if not rounds:
+            span.store_floats(floats, index * SPAN)
+            continue
+        for number, piece in enumerate(_unpacked(span)):
+            piece.store(out + (index * ROUNDED_SPAN_BYTES + number * piece_bytes()))
+
+
+def _tiles(name: str | None, panel: Value, count: Value, x: Value, offset: Value, tokens: Value, out: Value) -> None:
+    """Add the panel's products with every token to the sums. `name` is the format, if the activations are rounded."""
+    width, height, sums = ir.isa().lanes, _panel_rows(), array_at(out, MOST_TOKENS, SUMS_WIDTH)
+    step = piece_bytes() if name else 4 * width
+    values = width * LANE_VALUES if name else width
+    end = (count + (values - 1)) // values * step
+
+    def tile(first: Integer, length: int) -> None:
+        rows = [(x + 8 * (first + token)).load("ptr") + offset for token in range(length)]
+        totals = [[Variable(maths.zeros()) for _ in range(height)] for _ in rows]
+        for place in each(0, end, step):
+            activations = [
+                StoredPiece.load(row + place) if name else (row + place).load("float", width) for row in rows
+            ]
+            for row in range(height):
+                address = panel + (place + row * _PANEL_ROW_BYTES)
+                weights = StoredPiece.load(address) if name else address.load("float", width)
+                for one, of_token in zip(activations, totals, strict=True):
+                    if isinstance(weights, StoredPiece):
+                        _add_product(of_token[row], weights, one, coding(named(name)).largest)
+                    else:
+                        of_token[row].value = fma(weights, one, of_token[row].value)
+        for token, of_token in enumerate(totals):
+            sums[first + token, Lanes(0, height)] += maths.across_each([total.value for total in of_token])
+
+    length = 2 if name else 3
+    whole = tokens - tokens % length
+    for first in each(0, whole, length):
+        tile(first, length)
+    for first in each(whole, tokens):
+        tile(first, 1)

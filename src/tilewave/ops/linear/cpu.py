@@ -1,0 +1,174 @@
+"""The `cpu` back end of `linear`. An item is a block of outputs for a block of tokens."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from tilewave.formats.codec import FLOAT_TYPES
+from tilewave.formats.table import Format, named
+from tilewave.kernels.cpu import activations, maths, matmul
+from tilewave.kernels.cpu.matmul import MOST_ROWS, MOST_TOKENS, SUMS_WIDTH
+from tilewave.ops.linear.problem import CLAMP, CLAMPED_SLOPE, Gate, Matmul
+from tilewave.runtime.cpu import ir
+from tilewave.runtime.cpu.arrays import Array, Lanes, local, vectors
+from tilewave.runtime.cpu.ir import Integer, Value, each
+from tilewave.runtime.cpu.tasks import CpuPlan, Records, Task
+from tilewave.runtime.launch import ceil_div
+from tilewave.runtime.tensor_spec import QTensorSpec, TensorSpec
+
+_PLAIN = {dtype: named(name) for name, dtype in FLOAT_TYPES.items()}
+_ITEM_BYTES = 2**17  # of weights, at most
+_ITEMS = 64  # at least, if each then still has `_LEAST_ROWS`
+_LEAST_ROWS = 16
+
+
+class Weight(NamedTuple):
+    """One of the matrices whose rows make up the columns of the sums."""
+
+    rows: Any  # bytes [experts, rows, bytes of a row]
+    first_column: Any
+    x: Any  # the activations, in the form that its format takes
+    loops: matmul.Loops
+
+
+def format_of(weight: TensorSpec) -> Format:
+    return weight.format if isinstance(weight, QTensorSpec) else _PLAIN[weight.dtype]
+
+
+def declines_weight(weight: TensorSpec) -> str:
+    if isinstance(weight, QTensorSpec) and "raw" not in weight.planes:
+        return f"{weight.name} is packed for a GPU or a KV cache; make it with QTensor.from_ggml or quantize"
+    return f"{weight.name} has no contiguous rows" if weight.shape[-1] > 1 and weight.strides[-1] != 1 else ""
+
+
+def declines(problem: Matmul) -> str:
+    return next(filter(None, map(declines_weight, problem.weights)), "")
+
+
+def plan(problem: Matmul) -> CpuPlan:
+    tokens, outputs = problem.out.shape
+    counts = range(1, 2) if tokens == 1 else range(2, MOST_TOKENS + 1)
+    before, weights = operands(problem.x, problem.weights, counts, problem.rounds, problem.norm, problem.epsilon)
+    token_blocks = ceil_div(tokens, MOST_TOKENS)
+    block = outputs_of_an_item(weights, outputs, token_blocks, problem.gated)
+    sizes = Sizes(problem.inputs, outputs, block)
+    items = token_blocks * ceil_div(outputs, block)
+    arguments = sizes, token_blocks, problem.bias, problem.gate, problem.residual, problem.out, weights
+    return CpuPlan([*before.tasks, Task(linear, items, arguments, detail(before, block))], before.scratch)
+
+
+def operands(
+    x: TensorSpec,
+    matrices: Sequence[TensorSpec],
+    counts: range,
+    rounds: bool,
+    norm: TensorSpec | None = None,
+    epsilon: float = 0.0,
+) -> tuple[CpuPlan, list[Weight]]:
+    """What must be done to x first, and the weights. `counts` are the tokens that an item may have."""
+    forms: dict[bool, tuple[Task, TensorSpec]] = {}
+    weights, column = [], 0
+    for matrix in matrices:
+        format = format_of(matrix)
+        is_rounded = rounds and format.fused
+        if is_rounded not in forms:
+            forms[is_rounded] = activations.plan(x, norm, epsilon, rounds=is_rounded)
+        loops = matmul.loops(format, x.shape[-1], counts, rounds=is_rounded)
+        rows = as_bytes(matrix if matrix.ndim == 3 else matrix.unsqueeze(0))
+        weights.append(Weight(rows, column, forms[is_rounded][1], loops))
+        column += matrix.shape[-2]
+    return CpuPlan([task for task, _ in forms.values()], [spec for _, spec in forms.values()]), weights
+
+
+def as_bytes(matrix: TensorSpec) -> TensorSpec:
+    if isinstance(matrix, QTensorSpec):
+        return matrix.planes["raw"]
+    size = matrix.dtype.itemsize
+    shape, strides = (*matrix.shape[:-1], matrix.shape[-1] * size), (*(s * size for s in matrix.strides[:-1]), 1)
+    return replace(matrix, shape=shape, strides=strides, dtype=torch.uint8)
+
+
+def outputs_of_an_item(weights: Sequence[Weight], outputs: int, token_blocks: int, is_gated: bool) -> int:
+    row_bytes = max(weight.rows.shape[2] for weight in weights) * (1 + is_gated)
+    wanted = min(_ITEM_BYTES // max(row_bytes, 1), outputs * token_blocks // _ITEMS, MOST_ROWS)
+    return max(wanted // _LEAST_ROWS, 1) * _LEAST_ROWS
+
+
+def detail(before: CpuPlan, block: int) -> str:
+    forms = " and ".join("8-bit" if spec.name.startswith("rounded") else "float32" for spec in before.scratch)
+    return f"{block} outputs each, from {forms} activations"
+
+
+class Sizes(NamedTuple):
+    inputs: Any
+    outputs: Any  # half the columns, with a gate
+    block: Any  # the outputs of an item
+
+
+class Block:
+    """An item's outputs, for the rows of x that `x_rows` lists."""
+
+    def __init__(
+        self,
+        weights: Records,
+        expert: Integer,
+        x_rows: Array,
+        tokens: Value,
+        sizes: Sizes,
+        number: Value,
+        bias: Array | None,
+        gate: Gate | None,
+    ) -> None:
+        self.first = number * sizes.block
+        self.count = ir.minimum(sizes.outputs - self.first, sizes.block)
+        self._outputs, self._bias, self._gate = sizes.outputs, bias, gate
+        halves = 2 if gate else 1
+        self._sums, x = local(halves, MOST_TOKENS, SUMS_WIDTH), ir.stack(8 * MOST_TOKENS)
+        for half in each(0, halves):
+            first = self.first + half * sizes.outputs
+            for rows, start, prepared, loops in weights:
+                low, high = ir.maximum(first, start), ir.minimum(first + self.count, start + rows.shape[1])
+                with ir.when(low < high):
+                    for token in each(0, tokens):
+                        (x + 8 * token).store(prepared.at(x_rows[token]))
+                    matrix = rows.at(expert, low - start), rows.strides[1], high - low, sizes.inputs
+                    matmul.multiply(loops, *matrix, x, tokens, self._sums.at(half, 0, low - first))
+
+    def values(self, token: Value, lanes: Lanes) -> Value:
+        """With the bias, and through the gate."""
+
+        def sums(half: int) -> Value:
+            products = self._sums[half, token, lanes]
+            return products + self._bias[lanes + (self.first + half * self._outputs)] if self._bias else products
+
+        if self._gate == "clamped":
+            gate = ir.minimum(CLAMP, sums(0))
+            return gate * maths.sigmoid(gate * CLAMPED_SLOPE) * (ir.clamp(sums(1), -CLAMP, CLAMP) + 1.0)
+        if self._gate:
+            return (maths.silu if self._gate == "silu" else maths.gelu)(sums(0)) * sums(1)
+        return sums(0)
+
+
+def linear(
+    item: Value,
+    sizes: Sizes,
+    token_blocks: Value,
+    bias: Array | None,
+    gate: Gate | None,
+    residual: Array | None,
+    out: Array,
+    weights: Records,
+) -> None:
+    """A thread's items are neighbours, so its tokens stay in its L2 cache while the weights pass."""
+    blocks = (sizes.outputs + sizes.block - 1) // sizes.block
+    first, end = (out.shape[0] * (item // blocks + edge) // token_blocks for edge in (0, 1))
+    x_rows = local(MOST_TOKENS, dtype=torch.int64)
+    for token in each(first, end):
+        x_rows[token - first] = token
+    block = Block(weights, 0, x_rows, end - first, sizes, item % blocks, bias, gate)
+    for token in each(first, end):
+        for lanes in vectors(block.count):
+            values, place = block.values(token - first, lanes), lanes + block.first
+            out[token, place] = values + residual[token, place] if residual else values

@@ -1,0 +1,119 @@
+"""Runs a table of tasks on PyTorch's own OpenMP threads, which sleep between calls. A second team would fight them.
+
+Each thread has a run of every task's items, and takes from the others' once that is done. A task ends when its items
+are done, and not when every thread has arrived, so a thread that has lost its core holds up only the item that it has.
+"""
+
+import ctypes
+import os
+from array import array
+from collections.abc import Callable
+from functools import cache, partial
+
+import torch
+
+from tilewave.runtime.cpu import ir, jit
+from tilewave.runtime.cpu.ir import Value, Variable, when
+from tilewave.runtime.cpu.isa import Isa
+from tilewave.runtime.cpu.tasks import HEADER_WORDS, Routine
+
+_MOST_THREADS = 512
+_LINE = 128  # bytes between counters, so that no two share a pair of cache lines
+_PATIENCE = 8  # pauses before a thread takes others' items, which are mostly about to be done
+_SPINS, _YIELDS, _SLEEP_MICROSECONDS = 2**11, 2**6, 50  # how a thread waits, in that order
+
+
+def run(words: "array[int]", is_parallel: bool, isa: Isa) -> None:
+    """The GIL is released meanwhile. A signal takes effect afterwards."""
+    address, length = words.buffer_info()
+    _starter(isa)(address, 8 * length, min(torch.get_num_threads(), _MOST_THREADS) if is_parallel else 1)
+
+
+@cache
+def _starter(isa: Isa) -> Callable[[int, int, int], None]:
+    # A child has none of the team's threads, and OpenMP would wait for them for good, in PyTorch's ops too.
+    os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
+    start, work = (jit.address(routine.source, isa) for routine in ROUTINES)
+    return partial(ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(start), work)
+
+
+def _start(work: Value, table: Value, size: Value, threads: Value) -> None:
+    """The threads share a line with the call, then one with the count of done items, then a cursor each."""
+    shared = ir.stack((2 + _MOST_THREADS) * _LINE)
+    for index, word in enumerate((table, size, threads)):
+        (shared + 8 * index).store(word)
+    for line in ir.each(1, 2 + threads):
+        (shared + line * _LINE).store(ir.constant(0, "i64"))
+    with when(threads > 1):
+        ir.call("GOMP_parallel", "void", 0, work, shared, threads.to("i32"), ir.constant(0, "i32"))
+    with when(threads <= 1):
+        ir.call(work, "void", 0, shared)
+
+
+def _work(shared: Value) -> None:
+    """Items are numbered through the whole table, so cursors only rise, and a late thread finds nothing to take."""
+    table, size, threads = shared.load("ptr"), (shared + 8).load("i64"), (shared + 16).load("i64")
+    done, thread = shared + _LINE, ir.call("omp_get_thread_num", "i32", 0).to("i64")
+    place, before = Variable(0), Variable(0)
+    with ir.repeat(lambda: place.value < size):
+        task, base, turn = table + place.value, before.value, Variable(0)
+        items = (task + 8).load("i64")
+
+        def is_open() -> Value:
+            return _atomic_load(done) < base + items
+
+        with ir.repeat(lambda: (turn.value < threads) & is_open()):
+            owner = (thread + turn.value) % threads
+            first, end = ((items * index + threads - 1) // threads for index in (owner, owner + 1))
+            with when(first < end):
+                finished = _take(task, shared + (2 + owner) * _LINE, base, base + first, base + end)
+                with when(finished > 0):
+                    ir.instruction("i64", 0, f"atomicrmw add {done}, {finished} release")
+            pauses = Variable(ir.where(turn.value.equals(0), _PATIENCE, 0))
+            with ir.repeat(lambda: (pauses.value > 0) & is_open()):
+                _pause()
+                pauses.value -= 1
+            turn.value += 1
+        _wait(is_open)
+        before.value += items
+        place.value += (task + 16).load("i64")
+
+
+def _take(task: Value, cursor: Value, base: Value, first: Value, end: Value) -> Value:
+    """Do the items of one thread's run until none is left, and return how many that were."""
+    finished, seen = Variable(0), Variable(_atomic_load(cursor))
+    with ir.repeat(lambda: seen.value < end):
+        expected = seen.value
+        item = ir.maximum(expected, first)
+        exchange = ir.instruction("{i64, i1}", 0, f"cmpxchg {cursor}, {expected}, {item + 1} acquire acquire")
+        with when(ir.instruction("i1", 0, f"extractvalue {exchange}, 1")):
+            ir.call(task.load("ptr"), "void", 0, task + 8 * HEADER_WORDS, item - base)
+            finished.value += 1
+        seen.value = _atomic_load(cursor)
+    return finished.value
+
+
+def _wait(is_waiting: Callable[[], Value]) -> None:
+    """After a while the core is given up, so that the thread which is waited for can have it."""
+    rounds = Variable(0)
+    with ir.repeat(is_waiting):
+        _pause()
+        rounds.value += 1
+        with when(rounds.value > _SPINS):
+            ir.call("sched_yield", "i32", 0)
+        with when(rounds.value > _SPINS + _YIELDS):
+            ir.call("usleep", "i32", 0, ir.constant(_SLEEP_MICROSECONDS, "i32"))
+
+
+def _atomic_load(address: Value) -> Value:
+    return ir.instruction("i64", 0, f"load atomic i64, {address} acquire, align 8")
+
+
+def _pause() -> None:
+    if ir.isa().name == "neon":
+        ir.call("llvm.aarch64.isb", "void", 0, ir.constant(15, "i32"))  # `yield` takes no time on most cores
+    else:
+        ir.call("llvm.x86.sse2.pause", "void", 0)
+
+
+ROUTINES = Routine(_start, ("ptr", "ptr", "i64", "i64")), Routine(_work, ("ptr",))
