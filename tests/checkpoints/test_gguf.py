@@ -90,7 +90,7 @@ def test_the_fused_decode_step(kind, backend, tmp_path):
 def test_weights_stay_packed_on_a_cpu_that_lacks_room(tmp_path, monkeypatch):
     want = logits_of(write(tmp_path / "m.gguf"))
     monkeypatch.setattr(memory, "unreserved", lambda device: 400_000)
-    model = tw.load(tmp_path / "m.gguf", device="cpu", step_tokens=16)
+    model = tw.load(tmp_path / "m.gguf", device="cpu", backend="torch", step_tokens=16)
     assert [weight.format for weight in model._runner.decoder.blocks[0].mixer.qkv.weights] == ["q4_0", "q8_0"]
     assert nmse(model.logits(TOKENS), want) < 1e-10
     monkeypatch.setattr(memory, "unreserved", lambda device: 1000)

@@ -37,7 +37,8 @@ def test_a_stored_head_wins_over_tying(tmp_path):
 
 def test_a_copy_of_the_embeddings_is_kept_once(tmp_path):
     embeddings = typist(tmp_path).model.embed_tokens.weight
-    decoder = tw.load(changed(tmp_path, {"lm_head.weight": embeddings}, tie_word_embeddings=True))._runner.decoder
+    folder = changed(tmp_path, {"lm_head.weight": embeddings}, tie_word_embeddings=True)
+    decoder = tw.load(folder, backend="torch")._runner.decoder
     assert decoder.head.weights[0] is decoder.embeddings
 
 

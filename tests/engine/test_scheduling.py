@@ -164,8 +164,9 @@ def test_a_long_prompt_stalls_nobody(model, monkeypatch):
 
 
 def test_a_request_that_fits_does_not_grow_the_cache(model):
+    before = model._runner.caches.resizing_seconds
     model.generate([7] * 100, max_new_tokens=2)
-    assert model.statistics.warm_up_seconds == 0
+    assert model._runner.caches.resizing_seconds == before
 
 
 def test_a_sequence_that_outgrows_a_fixed_cache_fails_alone(folder):

@@ -131,7 +131,7 @@ def test_another_architecture_runs_in_transformers(backend, tmp_path):
     got = fed(model._driver.engine, [TOKENS[:32], TOKENS[:3]], prompts=[30, 2])
     assert max(nmse(own, want[: len(own)]) for own in got) < 1e-10
     assert model.generate(TOKENS, max_new_tokens=1) == f" {want[-1].argmax()}"
-    assert model.statistics.backend == (backend or "triton")
+    assert model.statistics.backend == (backend or ("triton" if DEVICE.type == "cuda" else "torch"))
 
 
 @pytest.mark.filterwarnings("ignore::tilewave.errors.FallbackWarning")

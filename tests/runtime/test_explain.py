@@ -57,7 +57,7 @@ def test_nothing_runs():
     x = randn(3, 2, 64)
     before = x.clone()
     report = tw.explain(tw.rope, x, torch.arange(3, device=DEVICE), tw.Rope(64), out=x)
-    assert report.backend == ("triton" if x.is_cuda else "torch")
+    assert report.backend == ("triton" if x.is_cuda else "cpu")
     assert torch.equal(x, before)
 
 

@@ -27,7 +27,7 @@ def read(tmp_path, text, encoding="utf-8"):
 def test_all_of_ggmls_rope_lines_pass(backend):
     result = tilewave("check", "--cases", VECTORS / "rope_cases.txt", *(["-b", backend] if backend else []))
     assert result.returncode == 0
-    assert result.stdout.count(f": OK [{backend or 'triton'}]") == 108
+    assert result.stdout.count(f": OK [{backend or ('triton' if DEVICE.type == 'cuda' else 'cpu')}]") == 108
     assert "108 passed, 0 failed, 0 unsupported" in result.stdout
 
 

@@ -17,6 +17,8 @@ from torch import Tensor
 
 from tilewave.ops.elementwise import elementwise
 from tilewave.ops.elementwise.problem import Formula
+from tilewave.ops.embed import embed
+from tilewave.ops.linear import project
 from tilewave.runtime.compat.pytorch import Interceptor, describe_operator
 from tilewave.runtime.cpu.recording import Recording, current, recording_into
 from tilewave.runtime.launch import power_of_two
@@ -76,21 +78,33 @@ class _Pool:
         return torch.from_numpy(lent).view(dtype).view(shape)
 
 
-def _intercept(pool: _Pool, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _intercept(
+    pool: _Pool, interceptor: Interceptor, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
     recording, (name, is_view) = current(), describe_operator(operator)
     if recording is None or (is_view and name != "lift_fresh"):  # which makes a constant that must be kept
         return operator(*args, **kwargs)
     if name == "empty":
         return pool.empty(args[0], kwargs.get("dtype") or torch.get_default_dtype())
-    if (result := _as_kernels(pool, name, args, kwargs)) is not None:
-        return result
+    with interceptor:
+        if (result := _as_kernels(name, args, kwargs)) is not None:
+            return result
     result = operator(*args, **kwargs)
     recording.parts.append(partial(_call_again, partial(operator, *args, **kwargs), result))
     return result
 
 
-def _as_kernels(pool: _Pool, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
-    """The op's result, if `elementwise` can compute it."""
+def _as_kernels(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    """The op's result, if tilewave's own ops can compute it."""
+    if name == "index_select" and args[0].ndim == 2 and args[1] == 0 and args[0].dtype in FLOATS:
+        return embed(args[0], args[2], args[0].dtype)
+    if (
+        name in ("mm", "bmm")
+        and args[1].stride(-2) == 1
+        and (name == "mm" or args[1].stride(0) == 0 or len(args[1]) == 1)
+    ):
+        rows, weight = args[0].flatten(0, -2), args[1].mT if name == "mm" else args[1][0].mT
+        return project(rows, [weight]).view(*args[0].shape[:-1], -1)
     formula, options = name.removesuffix("_"), dict(kwargs)
     operands = list(args[0] if name == "cat" else args[1:2] if name == "copy_" else args)
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
@@ -101,7 +115,7 @@ def _as_kernels(pool: _Pool, name: str, args: Sequence[Any], kwargs: dict[str, A
         axis, shape = args[1] if args[1:] else 0, list(tensors[0].shape)
         sizes = [tensor.shape[axis] for tensor in tensors]
         shape[axis] = sum(sizes)
-        joined = pool.empty(shape, dtype)
+        joined = torch.empty(shape, dtype=dtype, device="cpu")
         for tensor, part in zip(tensors, joined.split(sizes, axis), strict=True):
             elementwise("copy", [tensor], part)
         return joined
@@ -111,8 +125,8 @@ def _as_kernels(pool: _Pool, name: str, args: Sequence[Any], kwargs: dict[str, A
         operands.append(options.pop("alpha", 1))
     if formula not in get_args(Formula) or options != ({"approximate": "tanh"} if formula == "gelu" else {}):
         return None
-    shape = np.broadcast_shapes(*(tensor.shape for tensor in tensors))
-    out = args[0] if name.endswith("_") else pool.empty(shape, dtype)
+    shape = list(np.broadcast_shapes(*(tensor.shape for tensor in tensors)))
+    out = args[0] if name.endswith("_") else torch.empty(shape, dtype=dtype, device="cpu")
     return elementwise(formula, operands, out) if out.dtype in FLOATS else None  # type: ignore[arg-type]
 
 

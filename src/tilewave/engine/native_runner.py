@@ -1,6 +1,7 @@
 """Runs steps on tilewave's own decoder, over a paged KV cache. Each shape of step is a graph that replays."""
 
 import time
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -32,6 +33,7 @@ from tilewave.layers.draft import select_rows
 from tilewave.ops.attention import paged_attention
 from tilewave.ops.norm import rms_norm
 from tilewave.runtime import memory
+from tilewave.runtime.cpu.tasks import linking_seconds
 from tilewave.runtime.dispatch import explain
 from tilewave.runtime.launch import ceil_div
 from tilewave.runtime.preference import preferring
@@ -71,7 +73,9 @@ class NativeRunner:
         self._counts = torch.zeros(sequences, dtype=torch.int32, device=self.device)
         self._shape = largest  # of the last step
         self._commits: list[Commit] = []
-        self.drafter = decoder.draft and NetworkDrafter(decoder.draft, decoder, self.table, self._run_draft)
+        self._weakly = weakref.proxy(self)  # for what calls back, so that a dropped model is freed at once
+        run_draft = partial(NativeRunner._run_draft, self._weakly)
+        self.drafter = decoder.draft and NetworkDrafter(decoder.draft, decoder, self.table, run_draft)
 
         # PyTorch's experts and recurrences read their indices on the host, which no CUDA graph can hold.
         kernels = self._backend_of_kernels()
@@ -84,10 +88,11 @@ class NativeRunner:
         )
         self._captured_moves = self.caches.moves
         self._capturing_seconds = 0.0
+        self._linked_before = linking_seconds()
 
     @property
     def warm_up_seconds(self) -> float:
-        return self._capturing_seconds + self.caches.resizing_seconds
+        return self._capturing_seconds + self.caches.resizing_seconds + linking_seconds() - self._linked_before
 
     def attention_backend(self) -> str:
         if not self.caches.paged:
@@ -138,8 +143,9 @@ class NativeRunner:
             self._captured_moves = self.caches.moves
             self.graphs.clear()
         for shape in sorted(shapes, reverse=True):
-            commits = [partial(self._commit, self._counts[: shape.sequences])] if self._has_commit(shape) else []
-            self._capture(shape, partial(self._forward_to_buffer, shape), *commits)
+            forward = partial(NativeRunner._forward_to_buffer, self._weakly, shape)
+            commit = partial(NativeRunner._commit, self._weakly, self._counts[: shape.sequences])
+            self._capture(shape, *[forward, commit][: 1 + self._has_commit(shape)])
 
     def run(self, chunks: Sequence[Chunk], propose: Callable[[], None]) -> Logits:
         counts = [chunk.end - chunk.start for chunk in chunks]
@@ -213,7 +219,7 @@ class NativeRunner:
         if self.graphs is None:
             self._draft(*key)
         else:
-            self._capture(key, partial(self._draft, *key))
+            self._capture(key, partial(NativeRunner._draft, self._weakly, *key))
             self.graphs.replay(key)
 
     def _draft(self, shape: Shape, depth: int, is_short: bool) -> None:

@@ -147,4 +147,4 @@ def _hadamard(sizes: tuple[int, ...], dtype: torch.dtype, device: torch.device) 
         while size % (2 * len(matrix)) == 0:
             matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]], device="cpu"), matrix)
         blocks += [matrix / len(matrix) ** 0.5] * (size // len(matrix))
-    return torch.block_diag(*blocks).to(device, dtype)
+    return torch.block_diag(*blocks).to(device, dtype).T  # it is symmetric, and a CPU's matmul reads it by columns

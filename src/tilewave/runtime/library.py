@@ -35,7 +35,8 @@ def _flatten_stored(value: Stored | None) -> tuple[list[Tensor], str | None]:
 def _restore_stored(planes: list[Tensor], name: str | None) -> Stored | None:
     if name is None:
         return planes[0] if planes else None
-    return QTensor(named(name), dict(zip(codec.geometry(named(name)), planes, strict=True)))
+    geometry = codec.geometry(named(name), is_raw=len(planes) == 1)
+    return QTensor(named(name), dict(zip(geometry, planes, strict=True)))
 
 
 KINDS: dict[Any, Kind] = {

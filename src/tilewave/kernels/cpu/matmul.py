@@ -21,8 +21,7 @@ MOST_TOKENS, MOST_ROWS = 64, 256  # of one call
 SUMS_WIDTH = MOST_ROWS + 16  # a panel's last rows may not exist
 
 _PANEL_ROW_BYTES = 3072  # which holds 2048 rounded values, or 768 floats
-_ROWS_AT_ONCE = 2  # for one token
-_AHEAD = 2048  # bytes that weights are asked for before they are needed
+_AHEAD = 4096  # bytes that weights are asked for before they are needed
 
 
 class Call(NamedTuple):
@@ -60,9 +59,7 @@ def loops(format: Format, inputs: int, tokens: range, *, rounds: bool) -> Loops:
     return Loops(one if 1 in tokens else several, several, tiles)
 
 
-def multiply(routines: Loops, *arguments: Value) -> None:
-    """The arguments are a `Call` without its tiles."""
-    call = Call(*arguments, routines.tiles)
+def multiply(routines: Loops, call: Call) -> None:
     ir.call(ir.where(call.tokens > 1, routines.several_tokens, routines.one_token), "void", 0, *call)
 
 
@@ -97,29 +94,31 @@ def _add_product(total: Variable, weights: StoredPiece, x: StoredPiece, largest:
 def _one_token(name: str, tail: int, rounds: bool, *arguments: Value) -> None:
     format, call = named(name), Call(*arguments)
     x, sums = call.x.load("ptr"), array_at(call.sums, SUMS_WIDTH)
-    at_once = _ROWS_AT_ONCE if rounds else 4
-    ahead = ir.maximum(_AHEAD // (at_once * call.stride + 1), 1) * at_once * call.stride
-    for first in each(0, call.rows, at_once):
-        rows = [call.weights + ir.minimum(first + row, call.rows - 1) * call.stride for row in range(at_once)]
-        totals = [Variable(maths.zeros()) for _ in rows]
-        if rounds:
-            for index, count in spans(call.inputs, tail):
-                for row, total in zip(rows, totals, strict=True):
-                    address = row + index * format.nbytes(SPAN)
-                    primitives.prefetch(address + ahead, format.nbytes(count))
-                    span = Span(format, address, count)
-                    for number, piece in enumerate(_unpacked(span)):
-                        activations = StoredPiece.load(x + (index * ROUNDED_SPAN_BYTES + number * piece_bytes()))
-                        _add_product(total, piece, activations, span.coding.largest)
-        else:
-            wide = [Variable(maths.zeros(2 * ir.isa().lanes)) for _ in rows]
-            for lanes in vectors(call.inputs, 2 * ir.isa().lanes):
-                activations = array_at(x, 0)[Lanes(lanes.start, lanes.width)]
-                for row, total in zip(rows, wide, strict=True):
-                    primitives.prefetch(row + (lanes.start * format.size + ahead), lanes.width * format.size)
-                    total.value = fma(_plain_row(format, row)[lanes], activations, total.value)
-            totals = wide
-        sums[Lanes(first, at_once)] = maths.across_each([total.value for total in totals])
+    for number in each(0, call.rows):
+        row = call.weights + number * call.stride
+        sums[number] = maths.across(
+            _rounded_products(format, tail, row, call.inputs, x) if rounds else _products(format, row, call.inputs, x)
+        )
+
+
+def _rounded_products(format: Format, tail: int, row: Value, inputs: Value, x: Value) -> Value:
+    total = Variable(maths.zeros())
+    for index, count in spans(inputs, tail):
+        address = row + index * format.nbytes(SPAN)
+        primitives.prefetch(address + _AHEAD, format.nbytes(count), level=2)
+        span = Span(format, address, count)
+        for number, piece in enumerate(_unpacked(span)):
+            activations = StoredPiece.load(x + (index * ROUNDED_SPAN_BYTES + number * piece_bytes()))
+            _add_product(total, piece, activations, span.coding.largest)
+    return total.value
+
+
+def _products(format: Format, row: Value, inputs: Value, x: Value) -> Value:
+    total = Variable(maths.zeros(4 * ir.isa().lanes))
+    for lanes in vectors(inputs, total.value.lanes):
+        primitives.prefetch(row + (lanes.start * format.size + _AHEAD), lanes.width * format.size, level=2)
+        total.value = fma(_plain_row(format, row)[lanes], array_at(x, 0)[Lanes(lanes.start, lanes.width)], total.value)
+    return total.value
 
 
 def _panel_rows() -> int:
@@ -175,7 +174,7 @@ def _tiles(name: str | None, panel: Value, count: Value, x: Value, offset: Value
         rows = [(x + 8 * (first + token)).load("ptr") + offset for token in range(length)]
         totals = [[Variable(maths.zeros()) for _ in range(height)] for _ in rows]
         for place in each(0, end, step):
-            activations = [
+            activations: list[Any] = [
                 StoredPiece.load(row + place) if name else (row + place).load("float", width) for row in rows
             ]
             for row in range(height):

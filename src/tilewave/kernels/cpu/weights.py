@@ -22,7 +22,13 @@ from tilewave.runtime.cpu.ir import Value, where
 SPAN = 256
 LANE_VALUES = 16
 
-_TERNARY_RUNS = ((0, 32, 5), (32, 16, 5), (48, 4, 4))  # the first byte, the bytes, and the digits of each
+# Each value's byte, and the factor that brings its digit to the front.
+_TERNARY = [
+    (byte, 3**digit)
+    for first, end, digits in ((0, 32, 5), (32, 48, 5), (48, 52, 4))
+    for digit in range(digits)
+    for byte in range(first, end)
+]
 
 
 class Piece(NamedTuple):
@@ -129,15 +135,15 @@ class Span:
         return registers
 
     def _ternary_codes(self, firsts: range) -> list[Value]:
-        homes = [
-            (start + n, 3**digit) for start, size, most in _TERNARY_RUNS for digit in range(most) for n in range(size)
-        ]
-        words = self._gather(
-            firsts, *(lambda i, n=n: lane_of(lattices.at(homes[i + n][0], 0, 32)) for n in (0, 4, 8, 12))
-        )  # type: ignore[misc]
+        def word_of(part: int) -> Callable[[int], Lane]:
+            return lambda first: lane_of(lattices.at(_TERNARY[first + 4 * part][0], 0, 32))
+
+        words = self._gather(firsts, *map(word_of, range(4)))
         registers = []
         for part, vector in enumerate(words):
-            fractions = vector.view("i8") * [homes[first + 4 * part + byte][1] for first in firsts for byte in range(4)]
+            fractions = vector.view("i8") * [
+                _TERNARY[first + 4 * part + byte][1] for first in firsts for byte in range(4)
+            ]
             registers.append((fractions.to("i16", signed=False) * 3 >> 8).to("i8"))
         return registers
 

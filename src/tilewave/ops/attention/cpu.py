@@ -20,7 +20,8 @@ from tilewave.runtime.tensor_spec import TensorSpec
 
 _MOST_ROWS = 64  # of an item
 _ITEMS = 64  # that keys are split for
-_LEAST_SPLIT = 256  # keys
+_FEWEST_ITEMS = 16
+_LEAST_SPLIT = 128  # keys
 
 
 class Sequences(NamedTuple):
@@ -35,7 +36,7 @@ class Sequences(NamedTuple):
 
 class Tiling(NamedTuple):
     queries: Any  # of a tile
-    heads: Any  # of a tile, which is the whole group unless that is too large
+    heads: Any  # of a tile, mostly the whole group
     splits: Any
 
 
@@ -65,6 +66,8 @@ def plan(problem: Attention) -> CpuPlan:
     if not problem.out.numel or not problem.batch:
         return CpuPlan([])
     heads = min(problem.group, _MOST_ROWS)
+    if not problem.varlen_queries and problem.max_keys <= 2 * _LEAST_SPLIT:  # too few keys to share out
+        heads = min(heads, ceil_div(problem.batch * problem.q.shape[2], _FEWEST_ITEMS))
     queries = _MOST_ROWS // heads
     tiles = problem.batch + (problem.q.shape[1] - 1) // queries if problem.varlen_queries else problem.batch
     items = tiles * problem.kv_heads * ceil_div(problem.group, heads)

@@ -41,7 +41,7 @@ def plan(problem: ExpertMatmul) -> CpuPlan:
     tiles = Tiles(
         TensorSpec.new("pairs", [problem.pairs], torch.int32), TensorSpec.new("tiles", [1 + most_tiles, 3], torch.int32)
     )
-    block = linear.outputs_of_an_item(weights, outputs, most_tiles, problem.gate is not None)
+    block = linear.outputs_of_an_item(weights, outputs, tokens, most_tiles, problem.gate is not None)
     items = min(most_tiles * ceil_div(outputs, block), _MOST_ITEMS)
     sizes, products = linear.Sizes(problem.inputs, outputs, block), problem.products
     arguments = items, sizes, tiles, inputs_each, problem.bias, problem.gate, products, weights

@@ -19,9 +19,19 @@ from tilewave.runtime.launch import ceil_div
 from tilewave.runtime.tensor_spec import QTensorSpec, TensorSpec
 
 _PLAIN = {dtype: named(name) for name, dtype in FLOAT_TYPES.items()}
-_ITEM_BYTES = 2**17  # of weights, at most
-_ITEMS = 64  # at least, if each then still has `_LEAST_ROWS`
-_LEAST_ROWS = 16
+_LEAST_BYTES = 2**14  # of an item's weights, to be worth claiming
+
+
+class _Grain(NamedTuple):
+    """How finely a matmul is cut into items. The last one that a thread takes keeps the others waiting."""
+
+    most_bytes: int  # of an item's weights
+    least_items: int
+    rows: int  # an item has a multiple of these
+
+
+# Several tokens' activations come from further away than one's, so more rows must share them.
+_ONE_TOKEN, _SEVERAL_TOKENS = _Grain(2**15, 128, 4), _Grain(2**17, 64, 16)
 
 
 class Weight(NamedTuple):
@@ -52,7 +62,7 @@ def plan(problem: Matmul) -> CpuPlan:
     counts = range(1, 2) if tokens == 1 else range(2, MOST_TOKENS + 1)
     before, weights = operands(problem.x, problem.weights, counts, problem.rounds, problem.norm, problem.epsilon)
     token_blocks = ceil_div(tokens, MOST_TOKENS)
-    block = outputs_of_an_item(weights, outputs, token_blocks, problem.gated)
+    block = outputs_of_an_item(weights, outputs, tokens, token_blocks, problem.gated)
     sizes = Sizes(problem.inputs, outputs, block)
     items = token_blocks * ceil_div(outputs, block)
     arguments = sizes, token_blocks, problem.bias, problem.gate, problem.residual, problem.out, weights
@@ -90,10 +100,11 @@ def as_bytes(matrix: TensorSpec) -> TensorSpec:
     return replace(matrix, shape=shape, strides=strides, dtype=torch.uint8)
 
 
-def outputs_of_an_item(weights: Sequence[Weight], outputs: int, token_blocks: int, is_gated: bool) -> int:
+def outputs_of_an_item(weights: Sequence[Weight], outputs: int, tokens: int, token_blocks: int, is_gated: bool) -> int:
+    grain = _ONE_TOKEN if tokens == 1 else _SEVERAL_TOKENS
     row_bytes = max(weight.rows.shape[2] for weight in weights) * (1 + is_gated)
-    wanted = min(_ITEM_BYTES // max(row_bytes, 1), outputs * token_blocks // _ITEMS, MOST_ROWS)
-    return max(wanted // _LEAST_ROWS, 1) * _LEAST_ROWS
+    wanted = max(outputs * token_blocks // grain.least_items, _LEAST_BYTES // max(row_bytes, 1))
+    return max(min(wanted, grain.most_bytes // max(row_bytes, 1), MOST_ROWS) // grain.rows, 1) * grain.rows
 
 
 def detail(before: CpuPlan, block: int) -> str:
@@ -134,7 +145,8 @@ class Block:
                     for token in each(0, tokens):
                         (x + 8 * token).store(prepared.at(x_rows[token]))
                     matrix = rows.at(expert, low - start), rows.strides[1], high - low, sizes.inputs
-                    matmul.multiply(loops, *matrix, x, tokens, self._sums.at(half, 0, low - first))
+                    sums = self._sums.at(half, 0, low - first)
+                    matmul.multiply(loops, matmul.Call(*matrix, x, tokens, sums, loops.tiles))
 
     def values(self, token: Value, lanes: Lanes) -> Value:
         """With the bias, and through the gate."""

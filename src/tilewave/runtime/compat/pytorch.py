@@ -65,9 +65,12 @@ class ValuelessTensor(torch.Tensor):
 
 
 class Interceptor(TorchDispatchMode):
-    """In its block, `handle` is given every operator in place of PyTorch. One that is made of others is taken apart."""
+    """In its block, `handle` is given every operator in place of PyTorch. One that is made of others is taken apart.
 
-    def __init__(self, handle: Callable[[Any, Sequence[Any], dict[str, Any]], Any]) -> None:
+    The operators that `handle` calls go to PyTorch, unless it enters the interceptor again.
+    """
+
+    def __init__(self, handle: Callable[["Interceptor", Any, Sequence[Any], dict[str, Any]], Any]) -> None:
         super().__init__()
         self._handle = handle
 
@@ -77,7 +80,7 @@ class Interceptor(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not _is_composite(operator):
-            return self._handle(operator, args, kwargs or {})
+            return self._handle(self, operator, args, kwargs or {})
         with self:
             return operator._op_dk(_COMPOSITE, *args, **kwargs or {})
 

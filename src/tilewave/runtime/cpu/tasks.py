@@ -6,6 +6,7 @@ their form. Anything else, such as None, a flag, a string or a `Fixed` number, i
 """
 
 import struct
+import time
 from array import array
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 HEADER_WORDS = 3  # before a task's arguments: its function, its items, and the bytes to the next task
 MOST_ITEMS = 256  # into which `shares` cuts rows; more would only cost threads time to claim them
 _ITEM_ELEMENTS = 2**13  # fewer are not worth another thread
+
+_linking_seconds = 0.0
 
 
 class Fixed(int):
@@ -174,7 +177,16 @@ def sources(tasks: Sequence[Task]) -> list["Source"]:
 def link(tasks: Sequence[Task], isa: Isa) -> Table:
     from tilewave.runtime.cpu import jit
 
-    return Table(tasks, lambda source: jit.address(source, isa))
+    global _linking_seconds
+    started = time.perf_counter()
+    table = Table(tasks, lambda source: jit.address(source, isa))
+    _linking_seconds += time.perf_counter() - started
+    return table
+
+
+def linking_seconds() -> float:
+    """What this process has spent on compiling and loading kernels."""
+    return _linking_seconds
 
 
 def _traced(form: Any, address: Value, offsets: Iterator[int]) -> Any:
