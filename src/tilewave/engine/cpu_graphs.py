@@ -55,6 +55,7 @@ class CpuGraphs:
         del recordings[part:]  # a later part needs the tensors of an earlier one that has really been called
         with recording_into(recording := Recording()), Interceptor(partial(_intercept, self._pool)):
             parts[part]()
+        recording.catch_up()
         recordings.append(recording)
 
     def clear(self) -> None:
@@ -89,6 +90,7 @@ def _intercept(
     with interceptor:
         if (result := _as_kernels(name, args, kwargs)) is not None:
             return result
+    recording.catch_up()
     result = operator(*args, **kwargs)
     recording.parts.append(partial(_call_again, partial(operator, *args, **kwargs), result))
     return result

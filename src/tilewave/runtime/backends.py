@@ -128,9 +128,10 @@ class Llvm:
 
         def run(tensors: Tensors) -> None:
             program, recording = Program(table.filled(tensors), table.is_parallel, isa), current()
-            program()
             if recording:
                 recording.add(program)
+            else:
+                program()
 
         return _allocating([*new, *report.cpu_plan.scratch], device, run)
 
@@ -172,6 +173,7 @@ def _recordable(fill: Run, tensors: Tensors) -> None:
             if filled[name] is not tensor:
                 tensor.copy_(filled[name])
 
+    recording.catch_up()
     with recording_into(None):
         again()
     recording.parts.append(again)

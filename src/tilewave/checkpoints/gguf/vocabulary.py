@@ -44,7 +44,7 @@ def stop_tokens(metadata: Mapping[str, Any]) -> list[Any]:
 
 def build(metadata: Mapping[str, Any]) -> Any:
     """A transformers tokenizer."""
-    from tokenizers import AddedToken, processors
+    from tokenizers import AddedToken, models, processors
     from transformers import PreTrainedTokenizerFast
 
     fields = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
@@ -56,6 +56,11 @@ def build(metadata: Mapping[str, Any]) -> Any:
             kinds[token] = _CONTROL
     fields["controls"] = {token for token, kind in zip(tokens, kinds, strict=True) if kind == _CONTROL}
     tokenizer, adds_start = _BUILDERS[fields["model"]](fields, {token: index for index, token in enumerate(tokens)})
+    # transformers copies what it is given, which takes a second for a large vocabulary. So that goes in afterwards.
+    model, tokenizer.model = tokenizer.model, models.BPE()
+    wrapper = PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=fields.get("tokenizer.chat_template"))
+    tokenizer = wrapper.backend_tokenizer
+    tokenizer.model = model
     whole = [(token, kind) for token, kind in zip(tokens, kinds, strict=True) if _UNKNOWN <= kind <= _USER_DEFINED]
     tokenizer.add_tokens([AddedToken(token, special=kind != _USER_DEFINED, normalized=False) for token, kind in whole])
 
@@ -64,10 +69,8 @@ def build(metadata: Mapping[str, Any]) -> Any:
     if (fields.get("add_bos_token", adds_start) or fields["model"] == "gemma4") and "bos" in ids:  # early files say no
         start = {"id": "start", "ids": [ids["bos"]], "tokens": [tokens[ids["bos"]]]}
         tokenizer.post_processor = processors.TemplateProcessing("start $A", special_tokens=[start])
-    named = {f"{name}_token": tokens[index] for name, index in ids.items()}
-    return PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, chat_template=fields.get("tokenizer.chat_template"), **named
-    )
+    wrapper.add_special_tokens({f"{name}_token": tokens[index] for name, index in ids.items()})
+    return wrapper
 
 
 def _byte_level(fields: Mapping[str, Any], ids: dict[str, int]) -> tuple[Any, bool]:

@@ -55,8 +55,9 @@ class Budget:
         # Where the device's memory is the host's, a second tier would only copy. `cache_ram` bounds the first instead.
         idle = divided(min(spare // 2, host) if is_shared else spare // 2)
         share = divided(spare)
+        first_bytes = _FIRST_BYTES // 8 if caches.device.type == "cpu" else _FIRST_BYTES  # where growing is cheap
         first: dict[Pool, int] = {
-            "pages": min(_FIRST_TOKENS // PAGE_SIZE, _FIRST_BYTES // costs["pages"]),
+            "pages": min(_FIRST_TOKENS // PAGE_SIZE, first_bytes // costs["pages"]),
             "window": window_pages(caches.window, limits.step_tokens),
             "states": 4,
         }

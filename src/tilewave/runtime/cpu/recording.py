@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewave.runtime.cpu.isa import Isa
 
@@ -16,23 +16,34 @@ class Program:
     words: "array[int]"
     is_parallel: bool
     isa: Isa
+    is_recorded: bool = False
 
     def __call__(self) -> None:
         from tilewave.runtime.cpu import team
 
-        team.run(self.words, self.is_parallel, self.isa)
+        team.run(self.words, self.is_parallel, self.isa, is_step=self.is_recorded)
 
 
 class Recording:
+    """Programs wait until `catch_up`, so that even their first run is in one call."""
+
     def __init__(self) -> None:
         self.parts: list[Callable[[], object]] = []
+        self._waiting: Program | None = None
 
     def add(self, program: Program) -> None:
-        if self.parts and isinstance(last := self.parts[-1], Program):
-            last.words += program.words
-            last.is_parallel |= program.is_parallel
+        if self._waiting is None:
+            self._waiting = replace(program, is_recorded=True)
         else:
-            self.parts.append(program)
+            self._waiting.words += program.words
+            self._waiting.is_parallel |= program.is_parallel
+
+    def catch_up(self) -> None:
+        """Before anything that reads their results from Python."""
+        waiting, self._waiting = self._waiting, None
+        if waiting:
+            waiting()
+            self.parts.append(waiting)
 
     def replay(self) -> None:
         for part in self.parts:

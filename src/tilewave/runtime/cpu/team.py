@@ -6,6 +6,7 @@ are done, and not when every thread has arrived, so a thread that has lost its c
 
 import ctypes
 import os
+import time
 from array import array
 from collections.abc import Callable
 from functools import cache, partial
@@ -21,26 +22,58 @@ _MOST_THREADS = 512
 _LINE = 128  # bytes between counters, so that no two share a pair of cache lines
 _PATIENCE = 8  # pauses before a thread takes others' items, which are mostly about to be done
 _SPINS, _YIELDS, _SLEEP_MICROSECONDS = 2**11, 2**6, 50  # how a thread waits, in that order
+_JUDGED_SECONDS, _MOST_STALLED, _RETRY_SECONDS = 0.1, 0.2, 2.0
 
 
-def run(words: "array[int]", is_parallel: bool, isa: Isa) -> None:
-    """The GIL is released meanwhile. A signal takes effect afterwards."""
-    address, length = words.buffer_info()
-    _starter(isa)(address, 8 * length, min(torch.get_num_threads(), _MOST_THREADS) if is_parallel else 1)
+class _Headcount:
+    """A thread that shares its core with another program keeps stalling the rest, so the team does without one."""
+
+    def __init__(self) -> None:
+        self._left_out = 0
+        self._changed = 0.0
+        self._seconds = self._stalled = 0.0  # since it was last judged
+
+    def threads(self) -> int:
+        if self._left_out and time.monotonic() > self._changed + _RETRY_SECONDS:
+            self._left_out, self._changed = self._left_out - 1, time.monotonic()
+        return max(min(torch.get_num_threads(), _MOST_THREADS) - self._left_out, 1)
+
+    def count(self, seconds: float, stalled: float) -> None:
+        self._seconds += seconds
+        self._stalled += stalled
+        if self._seconds > _JUDGED_SECONDS:
+            if self._stalled > _MOST_STALLED * self._seconds:
+                self._left_out, self._changed = self._left_out + 1, time.monotonic()
+            self._seconds = self._stalled = 0.0
+
+
+headcount = _Headcount()
+
+
+def run(words: "array[int]", is_parallel: bool, isa: Isa, *, is_step: bool = False) -> None:
+    """The GIL is released meanwhile, and a signal takes effect afterwards.
+
+    `is_step` says that the tasks are a whole short step, in which a long wait can only mean a lost core.
+    """
+    threads, (address, length) = headcount.threads() if is_parallel else 1, words.buffer_info()
+    stalled, started = ctypes.c_int64(), time.perf_counter()
+    _starter(isa)(address, 8 * length, threads, ctypes.addressof(stalled))
+    if is_step and threads > 1:
+        headcount.count(time.perf_counter() - started, stalled.value / 1e9 / (threads - 1))
 
 
 @cache
-def _starter(isa: Isa) -> Callable[[int, int, int], None]:
+def _starter(isa: Isa) -> Callable[[int, int, int, int], None]:
     # A child has none of the team's threads, and OpenMP would wait for them for good, in PyTorch's ops too.
     os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
     start, work = (jit.address(routine.source, isa) for routine in ROUTINES)
-    return partial(ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(start), work)
+    return partial(ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(start), work)
 
 
-def _start(work: Value, table: Value, size: Value, threads: Value) -> None:
+def _start(work: Value, table: Value, size: Value, threads: Value, stalled: Value) -> None:
     """The threads share a line with the call, then one with the count of done items, then a cursor each."""
     shared = ir.stack((2 + _MOST_THREADS) * _LINE)
-    for index, word in enumerate((table, size, threads)):
+    for index, word in enumerate((table, size, threads, stalled)):
         (shared + 8 * index).store(word)
     for line in ir.each(1, 2 + threads):
         (shared + line * _LINE).store(ir.constant(0, "i64"))
@@ -74,7 +107,7 @@ def _work(shared: Value) -> None:
                 _pause()
                 pauses.value -= 1
             turn.value += 1
-        _wait(is_open)
+        _wait(is_open, (shared + 24).load("ptr"))
         before.value += items
         place.value += (task + 16).load("i64")
 
@@ -93,16 +126,26 @@ def _take(task: Value, cursor: Value, base: Value, first: Value, end: Value) -> 
     return finished.value
 
 
-def _wait(is_waiting: Callable[[], Value]) -> None:
-    """After a while the core is given up, so that the thread which is waited for can have it."""
+def _wait(is_waiting: Callable[[], Value], stalled: Value) -> None:
+    """After a while the core is given up, so that the thread which is waited for can have it. That time is counted."""
     rounds = Variable(0)
-    with ir.repeat(is_waiting):
+    with ir.repeat(lambda: (rounds.value < _SPINS) & is_waiting()):
         _pause()
         rounds.value += 1
-        with when(rounds.value > _SPINS):
+    with when(is_waiting()):
+        started = _nanoseconds()
+        with ir.repeat(is_waiting):
             ir.call("sched_yield", "i32", 0)
-        with when(rounds.value > _SPINS + _YIELDS):
-            ir.call("usleep", "i32", 0, ir.constant(_SLEEP_MICROSECONDS, "i32"))
+            rounds.value += 1
+            with when(rounds.value > _SPINS + _YIELDS):
+                ir.call("usleep", "i32", 0, ir.constant(_SLEEP_MICROSECONDS, "i32"))
+        ir.instruction("i64", 0, f"atomicrmw add {stalled}, {_nanoseconds() - started} monotonic")
+
+
+def _nanoseconds() -> Value:
+    now = ir.stack(16)
+    ir.call("clock_gettime", "i32", 0, ir.constant(time.CLOCK_MONOTONIC, "i32"), now)
+    return now.load("i64") * 10**9 + (now + 8).load("i64")
 
 
 def _atomic_load(address: Value) -> Value:
@@ -116,4 +159,4 @@ def _pause() -> None:
         ir.call("llvm.x86.sse2.pause", "void", 0)
 
 
-ROUTINES = Routine(_start, ("ptr", "ptr", "i64", "i64")), Routine(_work, ("ptr",))
+ROUTINES = Routine(_start, ("ptr", "ptr", "i64", "i64", "ptr")), Routine(_work, ("ptr",))
