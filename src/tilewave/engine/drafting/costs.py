@@ -16,7 +16,7 @@ def step_cost(decoder: Decoder, pads: bool) -> StepCost:
         if decoder.device.type == "cuda":
             dense, experts = 1.27 + 0.026 * rows, min(0.82 + 0.18 * rows, 0.92 * rows**0.49)  # few tokens share none
         else:
-            dense, experts = 2.3 + 0.02 * rows, max(2.3, rows**0.8)
+            dense, experts = 1.0 + 0.14 * rows, rows**0.75
         replay = 0.1 + 0.03 * sequences if is_recurrent and tokens > sequences else 0.0  # of the accepted tokens
         return (experts if decoder.config.has_experts else dense) + replay
 
