@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from itertools import accumulate, cycle
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,19 +23,37 @@ _COPY_UNIT = 256  # entries, so that few views serve all steps
 _ALIGNMENT = 4  # entries in 16 bytes; a field at another alignment would need another binary
 
 
-@lru_cache(maxsize=1024)
-def _places(tokens: int, sequences: int) -> dict[str, slice]:
-    """Where each field lies. The lists of pages come last, so that only their used part is copied."""
-    sizes = {
-        "known_tokens": tokens,
-        **dict.fromkeys(["rows", "starts", "logit_rows", "state_slots", "first_window_pages"], sequences),
-        **dict.fromkeys(["cu_seqlens", "cu_sampled", "cu_pages", "cu_window_pages"], sequences + 1),
-    }
-    places, start = {}, 0
-    for name, size in sizes.items():
-        places[name] = slice(start, start + size)
-        start += size + -size % _ALIGNMENT
-    return places | {"pages": slice(start, None)}
+class _Starts(NamedTuple):
+    """Where each field begins. The lists of pages come last, so that only their used part is copied."""
+
+    known_tokens: int
+    rows: int
+    starts: int
+    logit_rows: int
+    state_slots: int
+    first_window_pages: int
+    cu_seqlens: int
+    cu_sampled: int
+    cu_pages: int
+    cu_window_pages: int
+    pages: int
+
+
+def _sizes(tokens: int, sequences: int) -> list[int]:
+    return [tokens, *[sequences] * 5, *[sequences + 1] * 4]
+
+
+def _starts(tokens: int, sequences: int) -> _Starts:
+    return _Starts(*accumulate((size + -size % _ALIGNMENT for size in _sizes(tokens, sequences)), initial=0))
+
+
+def _padding(spare_row: int, tokens: int, sequences: int) -> tuple[_Starts, "array[int]"]:
+    """The fields of a step that is all padding."""
+    at = _starts(tokens, sequences)
+    flat = array("i", bytes(4 * at.pages))
+    for first, value in ((at.rows, spare_row), (at.state_slots, -1)):
+        flat[first : first + sequences] = array("i", [value] * sequences)
+    return at, flat
 
 
 class Inputs:
@@ -43,12 +62,12 @@ class Inputs:
     def __init__(self, largest: Shape, table: SequenceTable, caches: CacheMemory) -> None:
         device = caches.device
         self._table = table
-        self._spare_row = len(table.computed) - 1
+        self._padding = lru_cache(maxsize=1024)(partial(_padding, len(table.computed) - 1))
         self._has_pages = caches.block_bytes["pages"] > 0
         self._has_window = caches.window > 0
         self._rotary = rotary = caches.varying_rotary
         lists = largest.sequences * largest.pages * (self._has_pages + self._has_window)
-        size = _places(largest.tokens, largest.sequences)["pages"].start + max(lists, 1)
+        size = _starts(largest.tokens, largest.sequences).pages + max(lists, 1)
         self._uploaded = torch.empty(size, dtype=torch.int32, device=device)
         # The host fills one while the copy of the other may still be queued.
         staging = torch.empty(2, size, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
@@ -59,39 +78,30 @@ class Inputs:
         self._fields = lru_cache(maxsize=1024)(partial(_fields, self._uploaded))
 
     def upload(self, chunks: Sequence[Chunk], shape: Shape) -> None:
-        requests, padding = [chunk.request for chunk in chunks], shape.sequences - len(chunks)
-
-        def offsets(counts: list[int], first: int = 0) -> list[int]:
-            return list(accumulate(counts + [0] * padding, initial=first))
-
-        known: list[int] = []
-        for request, start, end, _, in_table, *_ in chunks:
-            known += [0] * (end - start) if in_table else request.tokens[start:end]
-        cu_seqlens = offsets([chunk.end - chunk.start for chunk in chunks])
-        values = {
-            "known_tokens": known + [0] * (shape.tokens - len(known)),
-            "rows": [request.row for request in requests] + [self._spare_row] * padding,
-            "starts": [-1 if chunk.in_table else chunk.start for chunk in chunks] + [0] * padding,
-            "state_slots": [request.state for request in requests] + [-1] * padding,
-            "cu_seqlens": cu_seqlens,
-            "cu_sampled": offsets([1 + chunk.drafts for chunk in chunks]),
-        }
-        if not shape.query_len:
-            values["logit_rows"] = [end - 1 for end in cu_seqlens[1:]]
-        lists = [request.pages[: shape.pages if self._has_pages else 0] for request in requests]
-        values["cu_pages"] = offsets(list(map(len, lists)))
+        at, padding = self._padding(shape.tokens, shape.sequences)
+        flat, tokens, sampled = padding[:], 0, 0
+        for index, (request, start, end, _, in_table, drafts, *_) in enumerate(chunks):
+            if not in_table:
+                flat[tokens : tokens + end - start] = array("i", request.tokens[start:end])
+            tokens, sampled = tokens + end - start, sampled + 1 + drafts
+            flat[at.rows + index], flat[at.state_slots + index] = request.row, request.state
+            flat[at.starts + index], flat[at.logit_rows + index] = -1 if in_table else start, tokens - 1
+            flat += request.pages[: shape.pages if self._has_pages else 0]
+            flat[at.cu_seqlens + index + 1], flat[at.cu_sampled + index + 1] = tokens, sampled
+            flat[at.cu_pages + index + 1] = len(flat) - at.pages
+        offsets = [at.cu_seqlens, at.cu_sampled, at.cu_pages]
         if self._has_window:
-            lists += [request.window_pages[: shape.pages] for request in requests]
-            values["cu_window_pages"] = offsets(list(map(len, lists[len(chunks) :])), values["cu_pages"][-1])
-            values["first_window_pages"] = [request.first_window_page for request in requests] + [0] * padding
+            offsets.append(at.cu_window_pages)
+            flat[at.cu_window_pages] = len(flat) - at.pages
+            for index, (request, *_) in enumerate(chunks):
+                flat += request.window_pages[: shape.pages]
+                flat[at.first_window_pages + index] = request.first_window_page
+                flat[at.cu_window_pages + index + 1] = len(flat) - at.pages
+        for first in offsets if len(chunks) < shape.sequences else ():  # padding begins and ends where the last ends
+            last = first + len(chunks)
+            flat[last : first + shape.sequences + 1] = flat[last : last + 1] * (shape.sequences + 1 - len(chunks))
 
         half, entries = next(self._staging)
-        places = _places(shape.tokens, shape.sequences)
-        flat = array("i", bytes(4 * places["pages"].start))
-        for name, field in values.items():
-            flat[places[name]] = array("i", field)
-        for listed in lists:
-            flat += listed
         entries[: len(flat)] = flat
         end = len(flat) + -len(flat) % _COPY_UNIT
         target, source = self._copies(half, end)
@@ -134,7 +144,9 @@ def _leading(uploaded: Tensor, staging: Tensor, half: int, count: int) -> tuple[
 
 
 def _fields(uploaded: Tensor, tokens: int, sequences: int) -> tuple[dict[str, Tensor], Scheduled]:
-    fields = {name: uploaded[place] for name, place in _places(tokens, sequences).items()}
+    at = _starts(tokens, sequences)
+    places = zip(at._fields, at, _sizes(tokens, sequences), strict=False)
+    fields = {name: uploaded[first : first + size] for name, first, size in places} | {"pages": uploaded[at.pages :]}
     return fields, Scheduled(*(fields[name] for name in Scheduled._fields))
 
 
