@@ -60,6 +60,8 @@ def _summary(facts: Facts) -> Iterator[tuple[str, str]]:
         yield "GPU", f"{gpu['name']}, {gpu['memory_bytes'] / GIB:.0f} GiB, {gpu['architecture']}{matrix}"
     if not gpus:
         yield "GPU", "none in use"
+    if cpu := facts.cpu:
+        yield "CPU kernels", f"{cpu['isa']}, kept in {cpu['cache']}" if "isa" in cpu else f"none: {cpu['declined']}"
     if (count := facts.tiles.get("count")) is not None:
         yield (
             "Tiles",

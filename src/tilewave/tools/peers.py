@@ -113,7 +113,8 @@ def _flash_attention_4(case: AttentionCase, trial: Trial) -> Call:
 
 def unquantized(trial: Trial, device: torch.device) -> dict[str, Callable[[], Call]]:
     """The vendor's matmul for a `linear` case, on the weights' values in x's type."""
-    x, weight, bias = trial.args
+    x, weights, bias = trial.args
+    weight = weights[0] if isinstance(weights, list) else weights
     vendor = "PyTorch" if device.type != "cuda" else "hipBLAS" if torch.version.hip else "cuBLAS"
     return {
         f"{vendor} {type_name(x.dtype)}": lambda: partial(

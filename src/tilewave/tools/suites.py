@@ -53,7 +53,12 @@ def built_in(device: torch.device) -> Suite:
         "b8-1k": AttentionCase("paged", ((1, 1024),) * 8, **shape),
         "mixed": AttentionCase("paged", ((128, 1024), *((1, 512),) * 7), **shape),
         **{f"linear-q4_K-{rows}": LinearCase("q4_K", rows, 512, 512, torch.float32) for rows in (1, 64)},
+        **{
+            f"linear-{format}-{rows}-8bit": LinearCase(format, rows, 4096, 2048, torch.float32, rounds=True)
+            for format, rows in product(("q4_K", "q8_0", "iq3_s"), (1, 64))
+        },
         "experts-q4_K-16": ExpertCase("q4_K", 16, 8, 2, 256, 512, torch.float32),
+        "experts-q4_K-16-8bit": ExpertCase("q4_K", 16, 32, 4, 1024, 1024, torch.float32, rounds=True),
         "rope-512": RopeCase((512, 40, 128), Rope(128)),
         **{f"{rule}-b8": RecurrenceCase(rule, (8, 1, 8, 64)) for rule in RULES},
     }

@@ -35,6 +35,7 @@ class Facts:
     torch: dict[str, Any] = field(default_factory=dict)
     triton: dict[str, Any] = field(default_factory=dict)
     tiles: dict[str, Any] = field(default_factory=dict)  # the path of the tuned ones, and their count or an error
+    cpu: dict[str, str] = field(default_factory=dict)  # the kernels' instruction set and cache, or why there are none
     ops: list[dict[str, Any]] = field(default_factory=list)
     timings: list[dict[str, Any]] = field(default_factory=list)
     crash: str | None = None

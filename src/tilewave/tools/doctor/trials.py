@@ -20,6 +20,7 @@ from tilewave.ops.rope import Rope
 from tilewave.ops.rope.cases import RopeCase
 from tilewave.runtime import arguments, tuning
 from tilewave.runtime.backends import kernel_target
+from tilewave.runtime.cpu.isa import host
 from tilewave.runtime.dispatch import explain
 from tilewave.tools import check
 from tilewave.tools.ggml_cases import Listed
@@ -38,6 +39,12 @@ def results() -> Iterator[tuple[str, Any]]:
     cases |= {case.op: case for case in others}
     listed = [Listed(name, case.op, case) for name, case in cases.items()]
 
+    if isinstance(isa := host(), str):
+        yield "cpu", {"declined": isa}
+    else:
+        from tilewave.runtime.cpu import jit
+
+        yield "cpu", {"isa": isa.name, "cache": str(jit.cache_folder())}
     if not isinstance(target := kernel_target("triton", device, None, forced=False), str):
         try:
             yield "tiles", {"path": str(tuning.path(target)), "count": len(tuning.read(target))}
