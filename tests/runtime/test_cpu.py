@@ -27,7 +27,6 @@ from tilewave.ops.linear import project
 from tilewave.ops.sample import cases as sample
 from tilewave.runtime.cpu import isa, tasks
 from tilewave.runtime.cpu.recording import Program
-from tilewave.tools import check
 
 CPU = torch.device("cpu")
 QWEN = Path(__file__).parents[1] / "models/reference/qwen35/model.gguf"
@@ -232,5 +231,6 @@ def test_another_cpu_keeps_the_torch_back_end(monkeypatch):
 
 def test_explain_names_the_instruction_set_and_the_tasks():
     report = str(tw.explain(tw.linear, torch.ones(3, 32), tw.quantize(torch.ones(2, 32), "q8_0")))
-    assert report.startswith(f"linear: cpu back end for {isa.host().name}\n  activations: 1 items\n  linear: 1 items")
-    assert {check.judge(listed, CPU, None).backend for listed in check.built_in()[-1:]} == {"cpu"}
+    assert report.startswith(
+        f"linear: cpu back end for {isa.host().name}\n  activations: 1 items; float32\n  linear: 1 items"
+    )

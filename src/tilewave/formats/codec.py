@@ -25,6 +25,7 @@ from tilewave.formats.table import Format
 Planes = dict[str, Tensor]
 
 FLOAT_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16, "f8_e4m3": torch.float8_e4m3fn}
+DEALT = [value + 8 * side for value in range(8) for side in (0, 1)]
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 

@@ -1,9 +1,11 @@
 """Puts rows of activations into the form that a matmul's inner loops read: float32, or 8-bit codes in pieces."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
+from tilewave.formats.codec import DEALT
 from tilewave.kernels.cpu import maths, primitives
 from tilewave.kernels.cpu.weights import LANE_VALUES, SPAN
 from tilewave.runtime.cpu import ir
@@ -15,6 +17,11 @@ from tilewave.runtime.tensor_spec import TensorSpec
 
 PIECE_REGISTERS = 6  # four of codes, then the scales, then each lane's sum of values
 ROUNDED_SPAN_BYTES = SPAN // LANE_VALUES * 4 * PIECE_REGISTERS
+
+
+class Form(NamedTuple):
+    rounds: bool
+    is_dealt: bool
 
 
 class StoredPiece(NamedTuple):
@@ -39,31 +46,35 @@ def piece_bytes() -> int:
     return 4 * ir.isa().lanes * PIECE_REGISTERS
 
 
-def plan(x: TensorSpec, norm: TensorSpec | None, epsilon: float, *, rounds: bool) -> tuple[Task, TensorSpec]:
+def plan(x: TensorSpec, norm: TensorSpec | None, epsilon: float, form: Form) -> tuple[Task, TensorSpec]:
     """The task, and its result: a row of bytes for each of x's, in whole spans that end in zeros."""
     rows, inputs = x.shape[0] * (x.shape[1] if x.ndim == 3 else 1), x.shape[-1]
-    size = ceil_div(inputs, SPAN) * (ROUNDED_SPAN_BYTES if rounds else 4 * SPAN)
+    size = ceil_div(inputs, SPAN) * (ROUNDED_SPAN_BYTES if form.rounds else 4 * SPAN)
     size += 64 * (size % 1024 == 0)  # or else the rows would share a few sets of the cache
-    out = TensorSpec.new("rounded x" if rounds else "float x", (rows, size), torch.uint8)
-    return over_rows(activations, rows, inputs, x, norm, epsilon, rounds, out), out
+    out = TensorSpec.new(f"x as {form}", (rows, size), torch.uint8)
+    task = over_rows(activations, rows, inputs, x, norm, epsilon, form, out)
+    return replace(task, detail="8-bit" if form.rounds else "float32"), out
 
 
 def activations(
-    item: Value, share: Share, x: Array, norm: Array | None, epsilon: Value, rounds: bool, out: Array
+    item: Value, share: Share, x: Array, norm: Array | None, epsilon: Value, form: Form, out: Array
 ) -> None:
     inputs, floats = x.shape[-1], local(SPAN)
     for index in share.of(item):
         row = x[unravel(index, x.shape[:-1])]
         factor = maths.inverse_rms(row, inputs, epsilon) if norm else None
         for start in ir.each(0, inputs, SPAN):
-            span = floats if rounds else array_at(out.at(index, 4 * start), SPAN)
+            span = floats if form.rounds else array_at(out.at(index, 4 * start), SPAN)
             count = ir.minimum(inputs - start, SPAN)
             with ir.when(count < SPAN):
                 for lanes in vectors(SPAN):
                     span[lanes] = 0.0
             for lanes in vectors(count):
                 span[lanes] = row[lanes + start] * factor * norm[lanes + start] if norm else row[lanes + start]
-            if rounds:
+            if form.is_dealt:
+                for lanes in vectors(SPAN, len(DEALT)):
+                    span[lanes] = span[lanes][DEALT]
+            if form.rounds:
                 size = ir.isa().lanes * LANE_VALUES
                 for first in ir.each(0, count, size):
                     _rounded(span, first).store(out.at(index, (start + first) // size * piece_bytes()))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tilewave.formats.codec import DEALT
 from tilewave.formats.table import Format
 from tilewave.kernels.cpu import maths, primitives
 from tilewave.runtime.cpu import ir
@@ -11,7 +12,7 @@ from tilewave.runtime.cpu.ir import Integer, Value, each, where
 Cache = Array | QuantizedArray
 
 _BLOCK = 32
-_DEALT = [half + quad + 8 * side for half in (0, 16) for quad in range(8) for side in (0, 1)]
+_DEALT = [half + value for half in (0, 16) for value in DEALT]
 
 
 def prefetch(cache: Cache, row: Sequence[Value], size: int) -> None:

@@ -19,8 +19,11 @@ def lane_of(places: Iterable[int], first_bit: int = 0) -> Lane:
 def gather(address: Value, size: int, vectors: Sequence[Sequence[Lane]]) -> list[Value]:
     """int32 vectors from `size` bytes. No byte beyond them is read, and a bit that has no place is 0."""
     needed = sorted({place // 8 for vector in vectors for lane in vector for place in lane.values()})
-    runs = _runs_of_words(needed, size)
-    words = ir.concatenate([(address + run[0]).load("i32", len(run)) for run in runs])
+    if size < 4:
+        runs, words = [[0]], address.load("i8", size)[[byte % size for byte in range(4)]].view("i32")
+    else:
+        runs = _runs_of_words(needed, size)
+        words = ir.concatenate([(address + run[0]).load("i32", len(run)) for run in runs])
     starts = [start for run in runs for start in run]
     homes = {start + byte: (word, 8 * start) for word, start in reversed(list(enumerate(starts))) for byte in range(4)}
     return [_vector(words, homes, vector) for vector in vectors]

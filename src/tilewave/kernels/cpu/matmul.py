@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tilewave.formats.codec import FLOAT_TYPES
-from tilewave.formats.table import Format, named
+from tilewave.formats.table import named
 from tilewave.kernels.cpu import maths, primitives
 from tilewave.kernels.cpu.activations import ROUNDED_SPAN_BYTES, StoredPiece, piece_bytes
+from tilewave.kernels.cpu.layouts import Blocks, Layout
 from tilewave.kernels.cpu.weights import LANE_VALUES, SPAN, Span, coding
 from tilewave.runtime.cpu import ir
 from tilewave.runtime.cpu.arrays import Array, Lanes, array_at, vectors
@@ -27,8 +28,7 @@ _AHEAD = 4096  # bytes that weights are asked for before they are needed
 class Call(NamedTuple):
     """The parameters of a routine that fills `sums` [tokens, SUMS_WIDTH]."""
 
-    weights: Value
-    stride: Value  # between their rows
+    planes: Value  # for each, the address of its first row and the bytes to the next
     rows: Value
     inputs: Value
     x: Value  # a pointer to each token's activations
@@ -36,8 +36,12 @@ class Call(NamedTuple):
     sums: Value
     tiles: Value  # the routine for a panel
 
+    def row(self, layout: Layout, number: Value) -> Blocks:
+        planes = [self.planes + 16 * index for index in range(len(layout.sizes))]
+        return Blocks(layout, [plane.load("ptr") + number * (plane + 8).load("i64") for plane in planes])
 
-_CALL = ("ptr", "i64", "i64", "i64", "ptr", "i64", "ptr", "ptr")
+
+_CALL = ("ptr", "i64", "i64", "ptr", "i64", "ptr", "ptr")
 _TILES = ("ptr", "i64", "ptr", "i64", "i64", "ptr")
 
 
@@ -47,9 +51,10 @@ class Loops(NamedTuple):
     tiles: Any
 
 
-def loops(format: Format, inputs: int, tokens: range, *, rounds: bool) -> Loops:
+def loops(layout: Layout, inputs: int, tokens: range, *, rounds: bool) -> Loops:
     """The routines for calls with these counts of tokens. `rounds` is whether the activations are 8-bit."""
-    constants = format.name, inputs % SPAN if format.fused else 0, rounds
+    format = layout.format
+    constants = layout, inputs % SPAN if format.fused else 0, rounds
     several, one = Routine(_several_tokens, _CALL, constants), Routine(_one_token, _CALL, constants)
     if format.fused and not rounds:
         one = several
@@ -73,8 +78,9 @@ def spans(inputs: Value, tail: int) -> Iterator[tuple[Value, int]]:
             yield whole, tail
 
 
-def _plain_row(format: Format, address: Value) -> Array:
-    return array_at(address, 0, dtype=FLOAT_TYPES[format.name])
+def plain_values(row: Blocks) -> Array:
+    """Of a format that has no blocks."""
+    return array_at(row.addresses[0], 0, dtype=FLOAT_TYPES[row.layout.format.name])
 
 
 def _unpacked(span: Span) -> Iterator[StoredPiece]:
@@ -91,42 +97,35 @@ def _add_product(total: Variable, weights: StoredPiece, x: StoredPiece, largest:
         total.value = fma(-weights.extra, x.extra, total.value)
 
 
-def _one_token(name: str, tail: int, rounds: bool, *arguments: Value) -> None:
-    format, call = named(name), Call(*arguments)
+def _one_token(layout: Layout, tail: int, rounds: bool, *arguments: Value) -> None:
+    call, format = Call(*arguments), layout.format
     x, sums = call.x.load("ptr"), array_at(call.sums, SUMS_WIDTH)
+    ahead = -(-_AHEAD // format.nbytes(SPAN)) * SPAN  # in values
     for number in each(0, call.rows):
-        row = call.weights + number * call.stride
-        sums[number] = maths.across(
-            _rounded_products(format, tail, row, call.inputs, x) if rounds else _products(format, row, call.inputs, x)
-        )
-
-
-def _rounded_products(format: Format, tail: int, row: Value, inputs: Value, x: Value) -> Value:
-    total = Variable(maths.zeros())
-    for index, count in spans(inputs, tail):
-        address = row + index * format.nbytes(SPAN)
-        primitives.prefetch(address + _AHEAD, format.nbytes(count), level=2)
-        span = Span(format, address, count)
-        for number, piece in enumerate(_unpacked(span)):
-            activations = StoredPiece.load(x + (index * ROUNDED_SPAN_BYTES + number * piece_bytes()))
-            _add_product(total, piece, activations, span.coding.largest)
-    return total.value
-
-
-def _products(format: Format, row: Value, inputs: Value, x: Value) -> Value:
-    total = Variable(maths.zeros(4 * ir.isa().lanes))
-    for lanes in vectors(inputs, total.value.lanes):
-        primitives.prefetch(row + (lanes.start * format.size + _AHEAD), lanes.width * format.size, level=2)
-        total.value = fma(_plain_row(format, row)[lanes], array_at(x, 0)[Lanes(lanes.start, lanes.width)], total.value)
-    return total.value
+        row, total = call.row(layout, number), Variable(maths.zeros(ir.isa().lanes * (1 if rounds else 4)))
+        if rounds:
+            for index, count in spans(call.inputs, tail):
+                blocks = row.after(index * SPAN)
+                blocks.after(ahead).prefetch(count)
+                span = Span(blocks, count)
+                for place, piece in enumerate(_unpacked(span)):
+                    activations = StoredPiece.load(x + (index * ROUNDED_SPAN_BYTES + place * piece_bytes()))
+                    _add_product(total, piece, activations, span.coding.largest)
+        else:
+            for lanes in vectors(call.inputs, total.value.lanes):
+                row.after(lanes.start + ahead).prefetch(lanes.width)
+                total.value = fma(
+                    plain_values(row)[lanes], array_at(x, 0)[Lanes(lanes.start, lanes.width)], total.value
+                )
+        sums[number] = maths.across(total.value)
 
 
 def _panel_rows() -> int:
     return min(ir.isa().registers // 4, ir.isa().lanes)
 
 
-def _several_tokens(name: str, tail: int, rounds: bool, *arguments: Value) -> None:
-    format, call, height = named(name), Call(*arguments), _panel_rows()
+def _several_tokens(layout: Layout, tail: int, rounds: bool, *arguments: Value) -> None:
+    call, height = Call(*arguments), _panel_rows()
     panel, sums = ir.stack(height * _PANEL_ROW_BYTES), array_at(call.sums, MOST_TOKENS, SUMS_WIDTH)
     span_bytes = ROUNDED_SPAN_BYTES if rounds else 4 * SPAN
     chunk = _PANEL_ROW_BYTES // span_bytes * SPAN
@@ -137,25 +136,25 @@ def _several_tokens(name: str, tail: int, rounds: bool, *arguments: Value) -> No
         count = ir.minimum(call.inputs - start, chunk)
         for first in each(0, call.rows, height):
             for row in each(0, height):
-                address = call.weights + ir.minimum(first + row, call.rows - 1) * call.stride
-                address += start // SPAN * format.nbytes(SPAN)
-                _unpack_row(format, tail, rounds, address, count, panel + row * _PANEL_ROW_BYTES, height * call.stride)
+                blocks, next_panels = (
+                    call.row(layout, number).after(start)
+                    for number in (ir.minimum(first + row, call.rows - 1), first + row + height)
+                )
+                _unpack_row(blocks, next_panels, tail, rounds, count, panel + row * _PANEL_ROW_BYTES)
             offset = start // SPAN * span_bytes
             ir.call(call.tiles, "void", 0, panel, count, call.x, offset, call.tokens, sums.at(0, first))
 
 
-def _unpack_row(
-    format: Format, tail: int, rounds: bool, address: Value, count: Value, out: Value, ahead: Value
-) -> None:
+def _unpack_row(row: Blocks, later: Blocks, tail: int, rounds: bool, count: Value, out: Value) -> None:
     floats = array_at(out, 0)
-    if not format.fused:
+    if not row.layout.format.fused:
         for lanes in vectors(count):
-            primitives.prefetch(address + (lanes.start * format.size + ahead), 1, level=2)
-            floats[Lanes(lanes.start, lanes.width)] = _plain_row(format, address)[lanes]
+            later.after(lanes.start).prefetch(1)
+            floats[Lanes(lanes.start, lanes.width)] = plain_values(row)[lanes]
         return
     for index, size in spans(count, tail):
-        span = Span(format, address + index * format.nbytes(SPAN), size)
-        primitives.prefetch(address + (index * format.nbytes(SPAN) + ahead), format.nbytes(size), level=2)
+        span = Span(row.after(index * SPAN), size)
+        later.after(index * SPAN).prefetch(size)
         if not rounds:
             span.store_floats(floats, index * SPAN)
             continue

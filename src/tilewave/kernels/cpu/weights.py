@@ -1,4 +1,4 @@
-"""Decodes weights from ggml's blocks, where they lie. Everything follows from the format's record.
+"""Decodes weights where they lie. Everything follows from the format's record.
 
 A row is taken a span of 256 values at a time, and a span in pieces of 16 values for each lane of a register. A piece
 is four registers of codes: lane l of register j has its values 4j to 4j + 3. So a lane's products sum in integers,
@@ -15,6 +15,7 @@ from tilewave.formats.bits import Bits, Joined
 from tilewave.formats.table import Format
 from tilewave.kernels.cpu import primitives
 from tilewave.kernels.cpu.fields import Lane, flags, gather, lane_of
+from tilewave.kernels.cpu.layouts import Blocks
 from tilewave.runtime.cpu import ir
 from tilewave.runtime.cpu.arrays import Array, Lanes, local
 from tilewave.runtime.cpu.ir import Value, where
@@ -59,9 +60,9 @@ def coding(format: Format) -> Coding:
 class Span:
     """`count` values, in whole blocks. Lanes beyond them have a scale of 0."""
 
-    def __init__(self, format: Format, address: Value, count: int = SPAN) -> None:
-        self._format, self._address, self._count = format, address, count
-        self.coding = coding(format)
+    def __init__(self, blocks: Blocks, count: int = SPAN) -> None:
+        self._format, self._blocks, self._count = blocks.layout.format, blocks, count
+        self.coding = coding(self._format)
 
     def pieces(self) -> Iterator[Piece]:
         scales, offsets = self._factors()
@@ -72,7 +73,7 @@ class Span:
             yield Piece(self._codes(firsts), scales[groups], None if offsets is None else offsets[groups])
 
     def store_floats(self, out: Array, start: Value | int) -> None:
-        """The values in their own order."""
+        """The values, in the order in which they are stored."""
         width = ir.isa().lanes
         codes, scales, offsets = local(width, 4, dtype=torch.int32), local(width), local(width)
         for index, piece in enumerate(self.pieces()):
@@ -90,15 +91,34 @@ class Span:
 
     def _gather(self, firsts: Sequence[int], *fields: Callable[[int], Lane]) -> list[Value]:
         """A vector for each field, which is given the index in its block of a lane's first value."""
-        format = self._format
+        size = self._format.block
+        return self._gather_lanes(
+            [
+                [(first // size, field(first % size) if first < self._count else {}) for first in firsts]
+                for field in fields
+            ]
+        )
 
-        def lane(field: Callable[[int], Lane], first: int) -> Lane:
-            block, index = divmod(first, format.block)
-            places = field(index) if first < self._count else {}
-            return {bit: place + 8 * block * format.size for bit, place in places.items()}
-
-        vectors = [[lane(field, first) for first in firsts] for field in fields]
-        return gather(self._address, format.nbytes(self._count), vectors)
+    def _gather_lanes(self, vectors: Sequence[Sequence[tuple[int, Lane]]]) -> list[Value]:
+        """Each lane is a block's number, and places in that block."""
+        blocks, results = self._blocks, [ir.constant(0, "i32", len(vector)) for vector in vectors]
+        homes = [blocks.home(byte) for byte in range(self._format.size)]
+        for plane, (address, size) in enumerate(zip(blocks.addresses, blocks.layout.sizes, strict=True)):
+            here = [
+                [
+                    {
+                        bit: 8 * (block * size + homes[place // 8][1]) + place % 8
+                        for bit, place in lane.items()
+                        if homes[place // 8][0] == plane
+                    }
+                    for block, lane in vector
+                ]
+                for vector in vectors
+            ]
+            if any(map(any, here)):
+                parts = gather(address, self._count // self._format.block * size, here)
+                results = [result | part for result, part in zip(results, parts, strict=True)]
+        return results
 
     def _codes(self, firsts: range) -> list[Value]:
         format, zero = self._format, self.coding.zero
@@ -193,8 +213,8 @@ class Span:
             return scales, -self._halves(lattices.at(start + 2, 0, 16), firsts) if format.has_offset else None
         if format.has_offset:  # the scales and then the offsets share a vector
             pairs = [lane_of(field.places(2 * group + half)) for half in (0, 1) for group in range(count)]
-            (subs,) = gather(self._address, format.size, [pairs])
-            both = subs.to("float") * (self._address + start).load("half", 2).to("float")[[0] * count + [1] * count]
+            (subs,) = self._gather_lanes([[(0, lane) for lane in pairs]])
+            both = subs.to("float") * self._blocks.address(start).load("half", 2).to("float")[[0] * count + [1] * count]
             return both[:count], both[count:]
         (subs,) = self._gather(firsts, lambda i: lane_of(field.places(i // format.group)))
         if format.float_subs:
@@ -207,7 +227,7 @@ class Span:
         if self._format.block < SPAN:
             return self._gather(firsts, lambda _: lane_of(places))[0].to("i16").view("half").to("float")
         if list(places) == lattices.at(places[0] // 8, 0, 16):
-            return (self._address + places[0] // 8).load("half").to("float")
+            return self._blocks.address(places[0] // 8).load("half").to("float")
         return self._gather([0], lambda _: lane_of(places))[0].to("i16").view("half").to("float")[0]
 
 

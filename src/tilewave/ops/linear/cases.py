@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tilewave.formats.codec import FLOAT_TYPES
-from tilewave.formats.qtensor import QTensor, Stored, quantize
+from tilewave.formats.qtensor import QTensor, Stored, laid_out, quantize
 from tilewave.formats.random import random_blocks
 from tilewave.formats.table import FORMATS, named
 from tilewave.ops.case import Random, Trial, nmse
@@ -33,6 +33,7 @@ class LinearCase:
     second: str = ""  # the format of a second weight
     gate: Gate = "silu"
     rounds: bool = False
+    in_planes: bool = False  # on a CPU too, as the weights of a GPU that lie in host memory are
 
     op = "linear"
 
@@ -42,7 +43,17 @@ class LinearCase:
         gate = "" if self.gate == "silu" else self.gate
         return ",".join(
             filter(
-                None, [self.format, type_name(self.dtype), shape, self.fused, self.second, gate, "8-bit" * self.rounds]
+                None,
+                [
+                    self.format,
+                    type_name(self.dtype),
+                    shape,
+                    self.fused,
+                    self.second,
+                    gate,
+                    "8-bit" * self.rounds,
+                    "planes" * self.in_planes,
+                ],
             )
         )
 
@@ -53,6 +64,7 @@ class LinearCase:
             for format in (self.format, self.second)
             if format
         ]
+        weights = [laid_out(weight, is_raw=False) for weight in weights] if self.in_planes else weights
         columns = self.outputs * len(weights)
         gate = self.gate if self.fused == "gated" else None
         x = random.normal(self.rows, self.inputs, dtype=self.dtype)
@@ -117,7 +129,11 @@ def on_a_cpu() -> Iterator[LinearCase]:
         inputs = 2304 + (max(format.block, 64) if format.fused else 41) % 256
         yield from (replace(wide, format=format.name, rows=rows, inputs=inputs, rounds=format.fused) for rows in (1, 5))
         yield replace(wide, format=format.name, rows=4, inputs=inputs)
+        if format.fused:
+            planar = replace(wide, format=format.name, inputs=256 + format.block % 256, in_planes=True)
+            yield from (replace(planar, rounds=True), replace(planar, rows=2))
     for rows in (1, 2, 65, 200):
+        yield replace(wide, rows=rows, second="iq3_s", fused="norm", rounds=True, in_planes=True)
         yield replace(wide, rows=rows, outputs=301, fused="gated", second="q6_K", rounds=True)
         yield replace(wide, format="q8_0", rows=rows, inputs=32, outputs=3, fused="norm", second="f32", rounds=True)
         yield replace(wide, format="f32", rows=rows, inputs=1001, outputs=18, fused="gated", gate="clamped")

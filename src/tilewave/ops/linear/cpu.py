@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewave.formats.codec import FLOAT_TYPES
-from tilewave.formats.table import Format, named
 from tilewave.kernels.cpu import activations, maths, matmul
+from tilewave.kernels.cpu.layouts import MOST_PLANES, Layout
 from tilewave.kernels.cpu.matmul import MOST_ROWS, MOST_TOKENS, SUMS_WIDTH
 from tilewave.ops.linear.problem import CLAMP, CLAMPED_SLOPE, Gate, Matmul
 from tilewave.runtime.cpu import ir
@@ -18,7 +18,7 @@ from tilewave.runtime.cpu.tasks import CpuPlan, Records, Task
 from tilewave.runtime.launch import ceil_div
 from tilewave.runtime.tensor_spec import QTensorSpec, TensorSpec
 
-_PLAIN = {dtype: named(name) for name, dtype in FLOAT_TYPES.items()}
+_PLAIN = {dtype: name for name, dtype in FLOAT_TYPES.items()}
 _LEAST_BYTES = 2**14  # of an item's weights, to be worth claiming
 
 
@@ -37,20 +37,31 @@ _ONE_TOKEN, _SEVERAL_TOKENS = _Grain(2**15, 128, 4), _Grain(2**17, 64, 16)
 class Weight(NamedTuple):
     """One of the matrices whose rows make up the columns of the sums."""
 
-    rows: Any  # bytes [experts, rows, bytes of a row]
+    planes: Any  # `MOST_PLANES` of them, each bytes [experts, rows, bytes of a row]
     first_column: Any
     x: Any  # the activations, in the form that its format takes
     loops: matmul.Loops
 
 
-def format_of(weight: TensorSpec) -> Format:
-    return weight.format if isinstance(weight, QTensorSpec) else _PLAIN[weight.dtype]
+def layout_of(weight: TensorSpec) -> Layout:
+    if isinstance(weight, QTensorSpec):
+        return Layout(weight.format.name, "raw" in weight.planes)
+    return Layout(_PLAIN[weight.dtype], True)
+
+
+def planes_as_bytes(weight: TensorSpec) -> list[TensorSpec]:
+    def as_bytes(plane: TensorSpec) -> TensorSpec:
+        size = plane.dtype.itemsize
+        shape, strides = (*plane.shape[:-1], plane.shape[-1] * size), (*(s * size for s in plane.strides[:-1]), 1)
+        return replace(plane, shape=shape, strides=strides, dtype=torch.uint8)
+
+    return list(map(as_bytes, weight.planes.values() if isinstance(weight, QTensorSpec) else [weight]))
 
 
 def declines_weight(weight: TensorSpec) -> str:
-    if isinstance(weight, QTensorSpec) and "raw" not in weight.planes:
-        return f"{weight.name} is packed for a GPU or a KV cache; make it with QTensor.from_ggml or quantize"
-    return f"{weight.name} has no contiguous rows" if weight.shape[-1] > 1 and weight.strides[-1] != 1 else ""
+    planes = weight.planes.values() if isinstance(weight, QTensorSpec) else [weight]
+    is_strided = any(plane.shape[-1] > 1 and plane.strides[-1] != 1 for plane in planes)
+    return f"{weight.name} has no contiguous rows" if is_strided else ""
 
 
 def declines(problem: Matmul) -> str:
@@ -78,37 +89,29 @@ def operands(
     epsilon: float = 0.0,
 ) -> tuple[CpuPlan, list[Weight]]:
     """What must be done to x first, and the weights. `counts` are the tokens that an item may have."""
-    forms: dict[bool, tuple[Task, TensorSpec]] = {}
+    forms: dict[activations.Form, tuple[Task, TensorSpec]] = {}
     weights, column = [], 0
     for matrix in matrices:
-        format = format_of(matrix)
-        is_rounded = rounds and format.fused
-        if is_rounded not in forms:
-            forms[is_rounded] = activations.plan(x, norm, epsilon, rounds=is_rounded)
-        loops = matmul.loops(format, x.shape[-1], counts, rounds=is_rounded)
-        rows = as_bytes(matrix if matrix.ndim == 3 else matrix.unsqueeze(0))
-        weights.append(Weight(rows, column, forms[is_rounded][1], loops))
+        layout = layout_of(matrix)
+        form = activations.Form(rounds and layout.format.fused, layout.is_dealt)
+        if form not in forms:
+            forms[form] = activations.plan(x, norm, epsilon, form)
+        loops = matmul.loops(layout, x.shape[-1], counts, rounds=form.rounds)
+        planes = planes_as_bytes(matrix if matrix.ndim == 3 else matrix.unsqueeze(0)) * MOST_PLANES
+        weights.append(Weight(tuple(planes[:MOST_PLANES]), column, forms[form][1], loops))
         column += matrix.shape[-2]
     return CpuPlan([task for task, _ in forms.values()], [spec for _, spec in forms.values()]), weights
 
 
-def as_bytes(matrix: TensorSpec) -> TensorSpec:
-    if isinstance(matrix, QTensorSpec):
-        return matrix.planes["raw"]
-    size = matrix.dtype.itemsize
-    shape, strides = (*matrix.shape[:-1], matrix.shape[-1] * size), (*(s * size for s in matrix.strides[:-1]), 1)
-    return replace(matrix, shape=shape, strides=strides, dtype=torch.uint8)
-
-
 def outputs_of_an_item(weights: Sequence[Weight], outputs: int, tokens: int, token_blocks: int, is_gated: bool) -> int:
     grain = _ONE_TOKEN if tokens == 1 else _SEVERAL_TOKENS
-    row_bytes = max(weight.rows.shape[2] for weight in weights) * (1 + is_gated)
+    row_bytes = max(sum(plane.shape[2] for plane in set(weight.planes)) for weight in weights) * (1 + is_gated)
     wanted = max(outputs * token_blocks // grain.least_items, _LEAST_BYTES // max(row_bytes, 1))
     return max(min(wanted, grain.most_bytes // max(row_bytes, 1), MOST_ROWS) // grain.rows, 1) * grain.rows
 
 
 def detail(before: CpuPlan, block: int) -> str:
-    forms = " and ".join("8-bit" if spec.name.startswith("rounded") else "float32" for spec in before.scratch)
+    forms = " and ".join(task.detail for task in before.tasks)
     return f"{block} outputs each, from {forms} activations"
 
 
@@ -137,14 +140,18 @@ class Block:
         self._outputs, self._bias, self._gate = sizes.outputs, bias, gate
         halves = 2 if gate else 1
         self._sums, x = local(halves, MOST_TOKENS, SUMS_WIDTH), ir.stack(8 * MOST_TOKENS)
+        first_rows = ir.stack(16 * MOST_PLANES)
         for half in each(0, halves):
             first = self.first + half * sizes.outputs
-            for rows, start, prepared, loops in weights:
-                low, high = ir.maximum(first, start), ir.minimum(first + self.count, start + rows.shape[1])
+            for planes, start, prepared, loops in weights:
+                low, high = ir.maximum(first, start), ir.minimum(first + self.count, start + planes[0].shape[1])
                 with ir.when(low < high):
                     for token in each(0, tokens):
                         (x + 8 * token).store(prepared.at(x_rows[token]))
-                    matrix = rows.at(expert, low - start), rows.strides[1], high - low, sizes.inputs
+                    for index, plane in enumerate(planes):
+                        (first_rows + 16 * index).store(plane.at(expert, low - start))
+                        (first_rows + 16 * index + 8).store(plane.strides[1])
+                    matrix = first_rows, high - low, sizes.inputs
                     sums = self._sums.at(half, 0, low - first)
                     matmul.multiply(loops, matmul.Call(*matrix, x, tokens, sums, loops.tiles))
 
