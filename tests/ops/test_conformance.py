@@ -6,12 +6,14 @@ from support import DEVICE, assert_passes
 
 import tilewave as tw
 from tilewave.ops.advance import cases as advance
+from tilewave.ops.assign import cases as assign
 from tilewave.ops.attention import cases as attention
 from tilewave.ops.attention import eager, gathered
 from tilewave.ops.cache import cases as cache
 from tilewave.ops.case import nmse
 from tilewave.ops.convolve import cases as convolve
 from tilewave.ops.experts import cases as experts
+from tilewave.ops.fetch import cases as fetch
 from tilewave.ops.linear import cases as linear
 from tilewave.ops.merge import cases as merge
 from tilewave.ops.norm import cases as norm
@@ -21,6 +23,7 @@ from tilewave.ops.rope import cases as rope
 from tilewave.ops.route import cases as route
 
 OPS = attention, rope, cache, merge, linear, experts, route, recurrent, convolve, norm, prepare, advance
+OPS += assign, fetch
 CASES = [case for module in OPS for case in module.conformance()]
 
 

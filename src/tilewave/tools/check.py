@@ -30,6 +30,8 @@ _OPS = (
     "sample",
     "prepare",
     "advance",
+    "assign",
+    "fetch",
 )
 
 

@@ -7,12 +7,14 @@ import torch
 
 from tilewave.formats.table import FORMATS
 from tilewave.ops.advance.cases import AdvanceCase
+from tilewave.ops.assign.cases import AssignCase
 from tilewave.ops.attention.cases import AttentionCase
 from tilewave.ops.cache.cases import WriteCase
 from tilewave.ops.case import Case
 from tilewave.ops.convolve.cases import ConvolutionCase
 from tilewave.ops.embed.cases import EmbedCase
 from tilewave.ops.experts.cases import ExpertCase
+from tilewave.ops.fetch.cases import FetchCase
 from tilewave.ops.linear.cases import LinearCase
 from tilewave.ops.merge.cases import MergeCase
 from tilewave.ops.norm.cases import NormCase
@@ -81,6 +83,8 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "151936 tokens", SampleCase(151936)
     yield "a step", PrepareCase((NewTokens(100, 4),))
     yield "a step", AdvanceCase()
+    yield from ((f"{count} experts", AssignCase("", ((0, 1),), 1.0, 2, {}, count)) for count in (128, 512))
+    yield "vectors", FetchCase((1024,), 16)
     yield "d128 float16 sinks", MergeCase((1, 1), sinks=True)
     for rule in RULES:
         for size, dtype in ((64, torch.float16), (128, torch.bfloat16), (128, torch.float32), (256, torch.bfloat16)):
