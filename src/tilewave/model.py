@@ -51,7 +51,8 @@ class Statistics:
 class Model:
     """Made by `tw.load`. Any number of threads may call it at once, and their requests share its steps."""
 
-    def __init__(self, engine: Engine, tokenizer: Tokenizer) -> None:
+    def __init__(self, engine: Engine, tokenizer: Tokenizer, placement: str = "") -> None:
+        self.placement = placement  # in words, if some weights lie in host memory
         self.context = engine.runner.limits.context
         self.device = engine.runner.device
         self.dtype = engine.runner.dtype

@@ -9,7 +9,7 @@ from copy import copy
 from functools import partial
 from itertools import groupby
 from math import prod
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -44,6 +44,8 @@ class WeightLoader:
         preference: Preference,
         read: Callable[[str], Stored] | None = None,
     ) -> None:
+        # It is given each layer once that is loaded, and may move its weights elsewhere.
+        self.place: Callable[[int, Any], Any] = lambda index, layer: layer
         self.checkpoint = checkpoint
         self.device = device
         self.dtype = dtype

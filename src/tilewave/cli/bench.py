@@ -77,6 +77,8 @@ def command(
     def rows() -> Iterator[Row]:
         for name, mmap in product(items_of(models), _switches("-lm", mmaps, not torch.version.hip, ("none", "mmap"))):
             bench = Bench(name, replace(options, mmap=mmap), tests, imposed)
+            if bench.placement:
+                note(bench.placement)
             for number, test in enumerate(tests, 1):
                 note(f"{name}: {test_name(vars(test))} ({number}/{len(tests)})")
                 row = bench.run(test, repetitions, not no_warmup)
@@ -111,7 +113,7 @@ def _print_markdown(rows: Iterable[Row]) -> None:
 def _markdown(rows: list[Row]) -> str:
     """As llama-bench: a setting gets a column if it varies, or is not llama-bench's default."""
     first, on_cpu = rows[0], not rows[0]["n_gpu_layers"]
-    usual = DEFAULTS | {"n_gpu_layers": 0, "n_threads": None if on_cpu else first["n_threads"]}
+    usual = DEFAULTS | {"n_gpu_layers": 0, "n_cpu_moe": 0, "n_threads": None if on_cpu else first["n_threads"]}
     shown = {column: f for column, f in COLUMNS.items() if f in usual and any(row[f] != usual[f] for row in rows)}
 
     def cells(row: Row) -> list[object]:

@@ -53,6 +53,7 @@ DraftTokens = Annotated[
 Flash = Annotated[FlashAttention, Option("-fa", "--flash-attn", help="It is always on.")]
 
 _MIB = 2**20
+_ALL = 2**20  # layers
 
 
 @dataclass
@@ -61,8 +62,14 @@ class DeviceFlags:
 
     device: Annotated[str | None, Option("-dev", "--device", help="Such as cpu, cuda:1, CUDA0 or ROCm0.")] = None
     layers: Annotated[
-        str, Option("-ngl", "--n-gpu-layers", "--gpu-layers", help="0 is the CPU; all, or any other count, the GPU.")
-    ] = "all"
+        str,
+        Option("-ngl", "--n-gpu-layers", "--gpu-layers", help="Layers on the GPU: auto, all or a count; 0 is the CPU."),
+    ] = "auto"
+    cpu_experts: Annotated[bool, Option("-cmoe", "--cpu-moe", help="Keep all routed experts in host memory.")] = False
+    cpu_expert_layers: Annotated[
+        int | None, Option("-ncmoe", "--n-cpu-moe", min=0, help="Keep those of the first N layers there.")
+    ] = None
+    gpu_memory: Annotated[str | None, Option("--gpu-memory", help="The most to take on the GPU, such as 12G.")] = None
     dtype: Annotated[str | None, Option("--dtype", help="float16, bfloat16 or float32.")] = None
     backend: Annotated[str | None, Option("--backend", help="Force hopper, triton, cpu or torch.")] = None
 
@@ -76,7 +83,14 @@ class DeviceFlags:
 
         if threads:
             torch.set_num_threads(threads)
-        return LoadOptions(device=device, dtype=self.dtype, backend=self.backend, **more)
+        count = None if self.layers in ("auto", "-1") else _ALL if self.layers[0] in "a-" else int(self.layers)
+        expert_layers = _ALL if self.cpu_experts else self.cpu_expert_layers
+        placement: dict[str, Any] = {
+            "gpu_layers": count,
+            "cpu_expert_layers": expert_layers,
+            "gpu_memory": self.gpu_memory,
+        }
+        return LoadOptions(device=device, dtype=self.dtype, backend=self.backend, **placement, **more)
 
 
 @dataclass
@@ -90,7 +104,6 @@ class LoadFlags(DeviceFlags):
     ubatch: Annotated[int | None, Option("-ub", "--ubatch-size", min=1)] = None
     k_format: KFormat = None
     v_format: VFormat = None
-    gpu_memory: Annotated[str | None, Option("--gpu-memory", help="The most to take on the GPU, such as 12G.")] = None
     cache_ram: Annotated[
         int | None, Option("-cram", "--cache-ram", min=-1, help="MiB of host memory for idle prompts; -1 for no limit.")
     ] = None
@@ -118,7 +131,6 @@ class LoadFlags(DeviceFlags):
             step_tokens=min(filter(None, (self.batch, self.ubatch)), default=None),
             k_format=self.k_format,
             v_format=self.v_format,
-            gpu_memory=self.gpu_memory,
             cache_ram=sys.maxsize if self.cache_ram == -1 else self.cache_ram and self.cache_ram * _MIB,
             draft=self._draft(),
             draft_tokens=self.draft_tokens,

@@ -47,6 +47,8 @@ def command(
 
     started = time.perf_counter()
     loaded = load_with(model, load_options)
+    if loaded.placement:
+        note(loaded.placement)
     templated = loaded.has_chat_template and not raw
     load_seconds = time.perf_counter() - started
     if not raw and not templated:

@@ -60,6 +60,8 @@ def command(
         if not access.loopback and not keys:
             note(f"Warning: anyone who can reach {address} can use this server. Give an --api-key.")
         loaded = load_with(model, options)
+        if loaded.placement:
+            note(loaded.placement)
         name = alias or (Path(model).resolve().name if Path(model).exists() else model)
         service = process.service(loaded, name, parallel + queue, sampling.given(), variables, thinking_budget)
         tokenizer = service.jobs.tokenizer

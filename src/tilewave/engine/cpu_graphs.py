@@ -20,7 +20,7 @@ from tilewave.ops.elementwise.problem import Formula
 from tilewave.ops.embed import embed
 from tilewave.ops.linear import project
 from tilewave.runtime.compat.pytorch import Interceptor, describe_operator
-from tilewave.runtime.cpu.recording import Recording, current, recording_into
+from tilewave.runtime.cpu.recording import Program, Recording, current, recording_into
 from tilewave.runtime.launch import power_of_two
 from tilewave.runtime.tensor_spec import FLOATS
 
@@ -33,7 +33,7 @@ class CpuGraphs:
 
     def __init__(self) -> None:
         self._steps: OrderedDict[Hashable, tuple[Sequence[Callable[[], object]], list[Recording]]] = OrderedDict()
-        self._pool = _Pool()
+        self._pool = Pool()
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._steps
@@ -62,7 +62,7 @@ class CpuGraphs:
         self._steps.clear()
 
 
-class _Pool:
+class Pool:
     """A block is lent again once its tensor is dropped, so a step's layers all work in the same few cache lines."""
 
     def __init__(self) -> None:
@@ -79,9 +79,16 @@ class _Pool:
         return torch.from_numpy(lent).view(dtype).view(shape)
 
 
-def _intercept(
-    pool: _Pool, interceptor: Interceptor, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
-) -> Any:
+def compiled(step: Callable[[], object], pool: Pool) -> Program:
+    """A step that has only kernels, as one program. Nothing runs."""
+    with recording_into(recording := Recording()), Interceptor(partial(_intercept, pool)):
+        step()
+    assert not recording.parts
+    assert recording.waiting
+    return recording.waiting
+
+
+def _intercept(pool: Pool, interceptor: Interceptor, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     recording, (name, is_view) = current(), describe_operator(operator)
     if recording is None or (is_view and name != "lift_fresh"):  # which makes a constant that must be kept
         return operator(*args, **kwargs)

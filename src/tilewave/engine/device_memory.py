@@ -1,17 +1,24 @@
 """Divides what the weights leave of a device's memory among steps, CUDA graphs, a margin and the KV cache."""
 
+from math import prod
+
 import torch
 
 from tilewave.engine.kv_cache.memory import CacheMemory, window_pages
 from tilewave.engine.limits import Limits
+from tilewave.layers.cache import PAGE_SIZE, CacheFormat, PagedKV, RecurrentState
 from tilewave.layers.config import Config
+from tilewave.layers.decoder import Decoder
 from tilewave.runtime import memory
+from tilewave.runtime.launch import ceil_div
 
 CONTEXT_BYTES = 3 * 2**28  # of `gpu_memory`, for the driver's context, its libraries and the kernels' code
 _MARGIN_BYTES = 2**29  # on a GPU: for later CUDA graphs, the sampler, copies to the host tier and other programs
 _UNKNOWN_BYTES = 2**40  # where a device does not say what is free, so that only a failed allocation stops growth
 _ACTIVATIONS = 32  # hidden states that a token takes at the peak of a step, where no CUDA graph has measured that
 _SHORT_SEQUENCE_PAGES = 8
+_STATES = 4  # of a chat: its own, and a few checkpoints
+_GRANULES_BYTES = 2**22  # by which a layer's K and V are rounded up
 
 
 def most_sequences(caches: CacheMemory, limits: Limits, vocabulary: int) -> int:
@@ -30,9 +37,24 @@ def for_cache(caches: CacheMemory, limits: Limits, config: Config, taken: int, i
         torch.cuda.empty_cache()
         taken -= before - memory.reserved(caches.device)
     left = _left(caches.device, limits, taken + caches.mapped_bytes) + caches.nbytes
-    step = 4 * (_ACTIVATIONS * limits.step_tokens * config.hidden_size + 2 * limits.sequences * config.vocab_size)
-    left -= 0 if is_step_taken else min(step, left // 2)
+    left -= 0 if is_step_taken else min(_step_bytes(config, limits.step_tokens, limits.sequences), left // 2)
     return left - min(_MARGIN_BYTES + caches.rounding_bytes, left // 2) if is_gpu else left
+
+
+def working_bytes(decoder: Decoder, format: CacheFormat, tokens: int, step_tokens: int, sequences: int) -> int:
+    """An estimate of what a GPU needs beside the weights, for one sequence of that many tokens."""
+    cache = 0
+    for spec in decoder.cache_specs:
+        if isinstance(spec, PagedKV):
+            kept = min(tokens, 2 * spec.window + step_tokens) if spec.window else tokens
+            cache += ceil_div(kept, PAGE_SIZE) * format.page_bytes(spec) + _GRANULES_BYTES
+        elif isinstance(spec, RecurrentState):
+            cache += _STATES * 4 * sum(map(prod, spec.shapes))
+    return cache + _step_bytes(decoder.config, step_tokens, sequences) + _MARGIN_BYTES
+
+
+def _step_bytes(config: Config, tokens: int, sequences: int) -> int:
+    return 4 * (_ACTIVATIONS * tokens * config.hidden_size + 2 * sequences * config.vocab_size)
 
 
 def _left(device: torch.device, limits: Limits, taken: int) -> int:

@@ -3,6 +3,7 @@
 import time
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -164,11 +165,12 @@ class NativeRunner:
             self.drafter.begin(chunks)
         if drafts:
             propose()
-        if is_graph and self.graphs is not None:
-            self.graphs.replay(shape)
-            logits = self._logits
-        else:
-            hidden, logits = self._forward(shape)
+        with self.decoder.host_weights.step() if self.decoder.host_weights else nullcontext():
+            if is_graph and self.graphs is not None:
+                self.graphs.replay(shape)
+                logits = self._logits
+            else:
+                hidden, logits = self._forward(shape)
         kept: dict[int, Tensor] = {}
         if keeping:
             by_chunk = (logits if query_len else self._logits_of(hidden))[:tokens].split(counts)

@@ -1,6 +1,7 @@
 """The stack of blocks between the embeddings and the logits."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
@@ -46,6 +47,16 @@ class Layer(Protocol):
     def __call__(self, x: Tensor, batch: Batch, cache: Any) -> Tensor: ...
 
 
+class WeightsOnHost(Protocol):
+    """What a model needs around its steps, if some of its weights lie in host memory."""
+
+    def step(self) -> AbstractContextManager[None]:
+        """Around all that is queued for a step, replays of CUDA graphs too."""
+
+    def one_pass(self) -> AbstractContextManager[None]:
+        """Around the layers' calls."""
+
+
 @dataclass(frozen=True)
 class Block:
     mixer_norm: RmsNorm
@@ -86,6 +97,7 @@ class Decoder:
     preference: Preference
     load_layer: Callable[[WeightLoader, int], Layer]  # for a prediction block, which is one more of its layers
     draft: DraftNetwork | None = None
+    host_weights: WeightsOnHost | None = None
 
     @classmethod
     def load(
@@ -99,7 +111,9 @@ class Decoder:
         epilogue: Callable[[Tensor], Tensor] | None = None,
     ) -> Self:
         (embeddings,) = weights.matrices({"model.embed_tokens.weight": config.vocab_size}, config.hidden_size)
-        blocks = [load_block(weights / "model.layers" / index, index) for index in range(config.layers)]
+        blocks = [
+            weights.place(index, load_block(weights / "model.layers" / index, index)) for index in range(config.layers)
+        ]
         weights.skip(*(f"model.layers.{config.layers + index}" for index in range(config.prediction_layers)))
         last_norm = norm or RmsNorm.load(weights / "model.norm", config)
         head = Linear([embeddings], None)
@@ -130,10 +144,11 @@ class Decoder:
         if self.prologue:
             x = self.prologue(x, batch)
         batch.carried.update({f"input of layer {layer}": x for layer in tapped})  # a rehearsal skips most layers
-        for following, (block, cache) in enumerate(zip(self.blocks, caches, strict=False), 1):
-            x = block(x, batch, cache)
-            if following in tapped:
-                batch.carried[f"input of layer {following}"] = x
+        with self.host_weights.one_pass() if self.host_weights else nullcontext():
+            for following, (block, cache) in enumerate(zip(self.blocks, caches, strict=False), 1):
+                x = block(x, batch, cache)
+                if following in tapped:
+                    batch.carried[f"input of layer {following}"] = x
         return x
 
     def embed(self, tokens: Tensor) -> Tensor:

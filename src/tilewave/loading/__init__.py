@@ -22,6 +22,7 @@ _NATIVE_ONLY = {
     "step_tokens needs": ["step_tokens"],
     "k_format and v_format need": ["k_format", "v_format"],
     "gpu_memory needs": ["gpu_memory"],
+    "cpu_expert_layers needs": ["cpu_expert_layers"],
 }
 
 
@@ -45,20 +46,20 @@ def load_with(source: str | os.PathLike[str], options: LoadOptions) -> Model:
     device = options.chosen_device()
     checkpoint = checkpoints.find(source, options.mmap)
     runner: Runner
-    planner = None
+    planner, placement = None, ""
     if isinstance(checkpoint, SafetensorsCheckpoint) and not models.architecture(checkpoint):
         runner = _in_transformers(checkpoint, device, options)
         tokenizer = checkpoint.tokenizer()
     else:
         blueprint = Blueprint.of(checkpoint, options).with_drafts()
         tokenizer = checkpoint.tokenizer()  # which refuses a vocabulary before any weight is read
-        runner = blueprint.runner()
+        runner, placement = blueprint.runner(), blueprint.fit.description
         planner = runner.planner(options.draft_tokens, looks_up=options.draft != "mtp")
     suppressed = tokenizer.suppressed_tokens
     engine = Engine(runner, prefix_cache=options.prefix_cache, suppressed_tokens=suppressed, planner=planner)
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()  # steps run on the default stream, and this may be another
-    return Model(engine, tokenizer)
+    return Model(engine, tokenizer, placement)
 
 
 def _in_transformers(checkpoint: SafetensorsCheckpoint, device: torch.device, options: LoadOptions) -> Runner:
@@ -66,6 +67,9 @@ def _in_transformers(checkpoint: SafetensorsCheckpoint, device: torch.device, op
     for words, names in _NATIVE_ONLY.items():
         if any(getattr(options, name) is not None for name in names):
             raise UnsupportedError(f"{words} one of the architectures {', '.join(models.SAFETENSORS)}")
+    layers = checkpoint.get("num_hidden_layers", "n_layer", default=1)
+    if device.type == "cuda" and options.gpu_layers is not None and options.gpu_layers <= layers:
+        raise UnsupportedError(f"gpu_layers needs one of the architectures {', '.join(models.SAFETENSORS)}")
     if options.draft not in ("auto", None) or options.draft_tokens:
         raise UnsupportedError(f"drafts need one of the architectures {', '.join(models.SAFETENSORS)}")
     from tilewave.engine.transformers_runner import TransformersRunner  # transformers takes seconds to import

@@ -4,7 +4,8 @@ import warnings
 from collections.abc import Sequence
 from concurrent.futures import as_completed
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from functools import cached_property
+from typing import Self
 
 import torch
 from rich.console import Console
@@ -26,8 +27,11 @@ from tilewave.formats.qtensor import Stored
 from tilewave.layers.cache import CacheFormat
 from tilewave.layers.decoder import Decoder
 from tilewave.loading import drafts
+from tilewave.loading.fitting import Fit, fit
 from tilewave.loading.options import LoadOptions
 from tilewave.loading.precision import activation_type, sixteen_bit_type
+from tilewave.offload.host_weights import HostWeights
+from tilewave.offload.placement import Needs, Placement
 from tilewave.runtime import memory
 from tilewave.runtime.cpu.isa import host
 from tilewave.runtime.preference import Preference
@@ -66,8 +70,8 @@ class Blueprint:
         weights.report_the_rest()
         # PyTorch unpacks slowly, so without the kernels it is done once, if there is room.
         has_kernels = backend != "torch" and (device.type == "cuda" or backend is not None or layout == "file")
-        room = min(memory.available(device) or 0, _allowed_bytes(options, device) or float("inf"))
-        has_room = weights.parameters * dtype.itemsize <= 0.6 * room
+        is_placed = options.gpu_layers is not None or options.cpu_expert_layers is not None
+        has_room = weights.parameters * dtype.itemsize <= 0.6 * (_room(options, device) or 0) and not is_placed
         return cls(
             options, architecture, skeleton, weights, device, layout if has_kernels or not has_room else "values"
         )
@@ -81,9 +85,9 @@ class Blueprint:
         if (draft := drafts.find(self.weights.checkpoint, self.skeleton, options)) is None:
             return plain
         drafting = replace(plain, draft=draft, skeleton=replace(self.skeleton, draft=draft.skeleton))
-        room = min(memory.available(self.device) or float("inf"), _allowed_bytes(options, self.device) or float("inf"))
-        drafts_bytes = drafting.weight_bytes - self.weight_bytes
-        if options.draft == "auto" and room - drafting.weight_bytes < _LEAST_ROOM_BESIDE_A_DRAFT * drafts_bytes:
+        left = (_room(options, self.device) or float("inf")) - drafting.weight_bytes
+        is_crowded = left < _LEAST_ROOM_BESIDE_A_DRAFT * (drafting.weight_bytes - self.weight_bytes)
+        if options.draft == "auto" and is_crowded and not self.fit.placement:
             warnings.warn("the model's draft is not used, since memory is short", FallbackWarning, stacklevel=4)
             return plain
         return drafting
@@ -93,6 +97,16 @@ class Blueprint:
         loaders = [self.weights, self.draft.weights] if self.draft else [self.weights]
         return sum(
             one.parameters * one.dtype.itemsize if self.layout == "values" else one.loaded_bytes for one in loaders
+        )
+
+    @cached_property
+    def fit(self) -> Fit:
+        """What lies in host memory. Only a GPU has such a choice."""
+        if self.device.type != "cuda":
+            return Fit(Placement(), Needs(self.weight_bytes, 0))
+        room = _room(self.options, self.device) or 0
+        return fit(
+            self.skeleton, self.weight_bytes, self.cache_format(), self.options, room, is_unified=self._is_unified
         )
 
     def distinct_layers(self) -> list[int]:
@@ -111,23 +125,22 @@ class Blueprint:
 
     def limits(self, format: CacheFormat) -> Limits:
         options, allowed = self.options, _allowed_bytes(self.options, self.device)
-        if allowed is not None and allowed <= self.weight_bytes:
+        weight_bytes = self.fit.needs.gpu
+        if allowed is not None and allowed <= weight_bytes:
             raise OutOfMemoryError(
-                f"out of memory on {self.device}: the weights need {memory.in_words(self.weight_bytes)} and the driver "
+                f"out of memory on {self.device}: the weights need {memory.in_words(weight_bytes)} and the driver "
                 f"{memory.in_words(CONTEXT_BYTES)}, and gpu_memory is {memory.in_words(allowed + CONTEXT_BYTES)}"
             )
-        if (
-            self.layout == "file"
-        ):  # the system counts a mapped file's pages as free, and would drop them for the KV cache
+        if self.layout == "file":  # Linux counts a mapped file's pages as free, and would drop them for the KV cache
             allowed = memory.on_host()
         limits = Limits(
             options.context or self.skeleton.config.trained_context,
             drafts=self.draft_tokens,
             cache_tokens=options.cache_tokens,
-            device_bytes=allowed and allowed - self.weight_bytes,
+            device_bytes=allowed and allowed - weight_bytes,
             cache_ram=options.bytes_of("cache_ram"),
         )
-        tokens = options.step_tokens or step_tokens(self.skeleton.cache_specs, format, limits)
+        tokens = options.step_tokens or self.fit.step_tokens or step_tokens(self.skeleton.cache_specs, format, limits)
         return replace(limits, step_tokens=tokens, sequences=min(options.sequences, tokens))
 
     def runner(self, steps: Sequence[StepSize] | None = None) -> NativeRunner:
@@ -137,7 +150,7 @@ class Blueprint:
         usual = warm_up.of_one_sequence(limits) + warm_up.of_batches(limits) + warm_up.with_drafts(limits)
         decoder = self.load(format, limits, usual if steps is None else steps)
         if limits.device_bytes is not None:  # PyTorch's blocks may have gaps between the weights
-            gaps = max(memory.reserved(self.device) - before - self.weight_bytes, 0)
+            gaps = max(memory.reserved(self.device) - before - self.fit.needs.gpu, 0)
             limits = replace(limits, device_bytes=limits.device_bytes - gaps)
         runner = NativeRunner(decoder, format, limits)
         # With the torch back end, a CUDA graph takes seconds.
@@ -149,12 +162,13 @@ class Blueprint:
         """Read the weights, and meanwhile compile the kernels of `steps`."""
         other = "a 16-bit dtype" if self.weights.dtype.itemsize > 2 else "another device"
         advice = f"use a smaller or more quantized model, or {other}"
-        with memory.allocating("the model", self.weight_bytes, self.device, advice):
+        on_host = self._host_weights()
+        with memory.allocating("the model", self.fit.needs.gpu, self.device, advice):
             builds = warm_up.begin_compiling(self.skeleton, format, limits, self.device, steps, self.distinct_layers())
             console = Console(stderr=True)
             try:
                 with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-                    decoder = self._read_weights(progress)
+                    decoder = self._read_weights(progress, on_host)
                     if self.draft:
                         decoder = replace(decoder, draft=self.draft.load(decoder))
                     if builds:
@@ -164,11 +178,23 @@ class Blueprint:
                 for build in builds:
                     build.cancel()
                 raise
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()  # the buffers of repacking, which are larger than a step needs
+            if self.device.type == "cuda":
+                torch.cuda.empty_cache()  # the buffers of repacking, which are larger than a step needs
+            if on_host:
+                on_host.allocate()
         return decoder
 
-    def _read_weights(self, progress: Progress) -> Decoder:
+    @property
+    def _is_unified(self) -> bool:
+        return self.device.type == "cuda" and memory.shares_host_memory(self.device)
+
+    def _host_weights(self) -> HostWeights | None:
+        if not self.fit.placement:
+            return None
+        rounds = self.skeleton.dtype != torch.float32
+        return HostWeights(self.fit.placement, self.device, is_unified=self._is_unified, rounds=rounds)
+
+    def _read_weights(self, progress: Progress, on_host: HostWeights | None) -> Decoder:
         checked = self.weights
         task = progress.add_task("Loading weights", total=checked.parameters)
 
@@ -177,13 +203,19 @@ class Blueprint:
             progress.advance(task, tensor.shape.numel())
             return tensor
 
-        options: dict[str, Any] = {
-            "layout": self.layout,
-            "preference": checked.preference,
-            "read": counted,
-        }
         with read_ahead(checked.checkpoint, checked.names, self.device) as read:
-            return self.architecture.build(WeightLoader(checked.checkpoint, self.device, checked.dtype, **options))
+            weights = WeightLoader(
+                checked.checkpoint,
+                self.device,
+                checked.dtype,
+                layout=self.layout,
+                preference=checked.preference,
+                read=counted,
+            )
+            if on_host is None:
+                return self.architecture.build(weights)
+            weights.place = on_host.place
+            return on_host.finish(self.architecture.build(weights))
 
 
 def _has_cpu_kernels(device: torch.device, backend: str | None) -> bool:
@@ -193,6 +225,13 @@ def _has_cpu_kernels(device: torch.device, backend: str | None) -> bool:
     if backend and isinstance(outcome, str):
         raise UnsupportedError(f"backend='cpu' cannot run this model: {outcome}")
     return not isinstance(outcome, str)
+
+
+def _room(options: LoadOptions, device: torch.device) -> int | None:
+    """For tensors, where that is known."""
+    return min(
+        (size for size in (memory.available(device), _allowed_bytes(options, device)) if size is not None), default=None
+    )
 
 
 def _allowed_bytes(options: LoadOptions, device: torch.device) -> int | None:

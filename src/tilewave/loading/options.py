@@ -36,6 +36,8 @@ class LoadOptions:
     step_tokens: int | None = None
     sequences: int = 256
     gpu_memory: int | str | None = None
+    gpu_layers: int | None = None
+    cpu_expert_layers: int | None = None
     cache_ram: int | str | None = None
     draft: str | os.PathLike[str] | None = "auto"
     draft_tokens: int | None = None
@@ -52,11 +54,15 @@ class LoadOptions:
         for name, most in limits.items():
             if getattr(self, name) is not None or name == "sequences":
                 object.__setattr__(self, name, integer(name, getattr(self, name), least=1, most=most))
+        for name in ("gpu_layers", "cpu_expert_layers"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, integer(name, getattr(self, name), least=0))
         self.bytes_of("gpu_memory")
         self.bytes_of("cache_ram")
 
     def chosen_device(self) -> torch.device:
-        return arguments.device("cpu" if self.device is None and self.backend == "cpu" else self.device)
+        is_cpu = self.gpu_layers == 0 or (self.device is None and self.backend == "cpu")
+        return arguments.device("cpu" if is_cpu else self.device)
 
     def cache_formats(self) -> tuple[Format | None, Format | None]:
         k = None if self.k_format is None else cache_format("k_format", self.k_format)

@@ -31,7 +31,8 @@ def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def _call(name: str, *arguments: Any) -> None:
+def call(name: str, *arguments: Any) -> None:
+    """A function of the CUDA driver."""
     status = getattr(_driver(), name)(*arguments)
     if status == _OUT_OF_MEMORY:
         raise OutOfMemoryError(f"out of memory in {name}")
@@ -50,11 +51,11 @@ def granularity(device: torch.device) -> int:
         return 0
     supported, size = c_int(), c_size_t()
     try:
-        _call("cuDeviceGetAttribute", byref(supported), _SUPPORTS_VIRTUAL_MEMORY, device.index)
+        call("cuDeviceGetAttribute", byref(supported), _SUPPORTS_VIRTUAL_MEMORY, device.index)
     except OSError:  # the driver has another name on Windows
         return 0
     if supported.value:
-        _call("cuMemGetAllocationGranularity", byref(size), _properties(device.index), 0)
+        call("cuMemGetAllocationGranularity", byref(size), _properties(device.index), 0)
     return size.value
 
 
@@ -67,7 +68,7 @@ class AddressRange:
         self._largest_extent = self._whole(size // _LEAST_EXTENTS)
         self._ends = [0]  # of the mapped extents
         address = c_uint64()
-        _call("cuMemAddressReserve", byref(address), c_size_t(self._whole(size)), c_size_t(0), c_uint64(0), c_uint64(0))
+        call("cuMemAddressReserve", byref(address), c_size_t(self._whole(size)), c_size_t(0), c_uint64(0), c_uint64(0))
         self._address = address.value
         weakref.finalize(self, _free, device, self._address, self._ends, self._whole(size)).atexit = False
         self.back(1)
@@ -85,16 +86,16 @@ class AddressRange:
         while (start := self._ends[-1]) < size:
             extent = min(size - start, self._largest_extent)
             address, length, handle = c_uint64(self._address + start), c_size_t(extent), c_uint64()
-            _call("cuMemCreate", byref(handle), length, _properties(self._device.index), c_uint64(0))
+            call("cuMemCreate", byref(handle), length, _properties(self._device.index), c_uint64(0))
             try:
-                _call("cuMemMap", address, length, c_size_t(0), handle, c_uint64(0))
+                call("cuMemMap", address, length, c_size_t(0), handle, c_uint64(0))
             finally:
-                _call("cuMemRelease", handle)  # the mapping keeps the memory
+                call("cuMemRelease", handle)  # the mapping keeps the memory
             try:
                 access = (c_int * 3)(_ON_DEVICE, self._device.index, _READ_AND_WRITE)
-                _call("cuMemSetAccess", address, length, access, c_size_t(1))
+                call("cuMemSetAccess", address, length, access, c_size_t(1))
             except OutOfMemoryError:  # for the page tables
-                _call("cuMemUnmap", address, length)
+                call("cuMemUnmap", address, length)
                 raise
             self._ends.append(start + extent)
 
@@ -106,9 +107,9 @@ def _unmap(device: torch.device, address: int, ends: list[int], kept: int) -> No
     while len(ends) > 1 and ends[-2] >= kept:
         torch.cuda.default_stream(device).synchronize()  # where steps run
         end = ends.pop()
-        _call("cuMemUnmap", c_uint64(address + ends[-1]), c_size_t(end - ends[-1]))
+        call("cuMemUnmap", c_uint64(address + ends[-1]), c_size_t(end - ends[-1]))
 
 
 def _free(device: torch.device, address: int, ends: list[int], size: int) -> None:
     _unmap(device, address, ends, 0)
-    _call("cuMemAddressFree", c_uint64(address), c_size_t(size))
+    call("cuMemAddressFree", c_uint64(address), c_size_t(size))

@@ -25,7 +25,7 @@ from tilewave.errors import OutOfMemoryError
 from tilewave.formats.table import Format
 from tilewave.layers.cache import CacheFormat, cache_format
 from tilewave.loading.blueprint import Blueprint
-from tilewave.loading.options import LoadOptions
+from tilewave.loading.options import MAX_STEP_TOKENS, LoadOptions
 from tilewave.runtime.memory import allocating
 from tilewave.runtime.tensor_spec import type_name
 from tilewave.tools import machine
@@ -73,7 +73,11 @@ class Bench:
         """With `imposed`, generation drafts with the model's prediction block, and gives that many tokens a step."""
         first = tests[0]
         checkpoint = checkpoints.find(name, options.mmap)
-        blueprint = Blueprint.of(checkpoint, replace(options, k_format=first.type_k, v_format=first.type_v))
+        longest = max((test.limits for test in tests), key=lambda limits: limits.context)
+        limits = replace(longest, step_tokens=max(test.limits.step_tokens for test in tests))
+        sizes: dict[str, Any] = {"context": limits.context, "step_tokens": min(limits.step_tokens, MAX_STEP_TOKENS)}
+        options = replace(options, k_format=first.type_k, v_format=first.type_v, sequences=1, **sizes)
+        blueprint = Blueprint.of(checkpoint, options)
         self._draft_tokens = options.draft_tokens
         self._chance = None if imposed is None else chance_for(imposed, options.draft_tokens or USUAL_DRAFT)
         if imposed is not None:
@@ -83,8 +87,7 @@ class Bench:
         self._dtype = blueprint.skeleton.dtype
         self._config, weights = blueprint.skeleton.config, blueprint.weights
         self._cache_specs = blueprint.skeleton.cache_specs
-        longest = max((test.limits for test in tests), key=lambda limits: limits.context)
-        limits = replace(longest, step_tokens=max(test.limits.step_tokens for test in tests), drafts=self._drafts)
+        limits, self.placement = replace(limits, drafts=self._drafts), blueprint.fit.description
         steps = [step for test in tests for step in test.steps] + with_drafts(limits)
         self._decoder = blueprint.load(self._cache_format(first), limits, steps)
         label = "" if imposed is None else f", acceptance imposed at {imposed:g} tokens a step"
@@ -99,7 +102,7 @@ class Bench:
             "model_type": _model_type(checkpoint, weights.parameters) + label,
             "model_size": weights.stored_bytes,
             "model_n_params": weights.parameters,
-            "n_gpu_layers": 99 if is_gpu else 0,
+            **placement_fields(blueprint),
             "use_mmap": options.mmap,
         }
         self._versions = {f"{name}_version": host[name] or "" for name in ("tilewave", "torch", "triton")}
@@ -122,8 +125,8 @@ class Bench:
             samples = list(self._time(Engine(runner), test, repetitions, warm_up))
         rates = [1e9 * tokens / sample for sample in samples]
         return {
-            **self._fields,
             **_NOT_APPLICABLE,
+            **self._fields,
             **vars(test),
             "test_time": started.strftime("%Y-%m-%dT%H:%M:%SZ"),
             "avg_ns": round(statistics.fmean(samples)),
@@ -169,6 +172,13 @@ class Bench:
         return (once(test.n_gen) for _ in range(repetitions))
 
 
+def placement_fields(blueprint: Blueprint) -> dict[str, int]:
+    """As llama-bench reports them, where 99 layers stand for all."""
+    placement, layers = blueprint.fit.placement, blueprint.skeleton.config.layers
+    on_gpu = layers + 1 - placement.host_layers if placement.host_layers else 99
+    return {"n_gpu_layers": 0 if blueprint.device.type == "cpu" else on_gpu, "n_cpu_moe": placement.host_expert_layers}
+
+
 def drain(engine: Engine) -> None:
     """Compute every token that the engine has been given, and wait for the device."""
     while engine.busy:
@@ -181,7 +191,7 @@ def drain(engine: Engine) -> None:
 
 # llama-bench's other fields, with the values that describe what tilewave does.
 _NOT_APPLICABLE = {
-    **{"cpu_mask": "0x0", "cpu_strict": False, "poll": 50, "n_cpu_moe": 0, "split_mode": "layer", "main_gpu": 0},
+    **{"cpu_mask": "0x0", "cpu_strict": False, "poll": 50, "split_mode": "layer", "main_gpu": 0},
     **{"no_kv_offload": False, "devices": "auto", "tensor_split": "0.00", "tensor_buft_overrides": "none"},
     **{"use_direct_io": False, "embeddings": False, "no_op_offload": 0, "no_host": False, "fit_target": 0},
     "fit_min_ctx": 0,

@@ -16,7 +16,7 @@ from tilewave.layers.cache import PAGE_SIZE
 from tilewave.loading.blueprint import Blueprint
 from tilewave.loading.options import LoadOptions
 from tilewave.runtime.launch import ceil_div
-from tilewave.tools.bench import drain
+from tilewave.tools.bench import drain, placement_fields
 
 FORMAT_VERSION = 1
 
@@ -39,15 +39,16 @@ def measure(name: str, tests: Sequence[Test], options: LoadOptions) -> Iterator[
     for test in tests:
         prompts = min(test.pl, ceil_div(step_tokens, test.pp))
         steps.append(StepSize(min(test.pl * test.pp, step_tokens), prompts, test.pp, int(test.pp == 1)))
-    runner = Blueprint.of(checkpoints.find(name), options).runner(steps)
-    engine, limits, device = Engine(runner, prefix_cache=False), runner.limits, runner.device
+    blueprint = Blueprint.of(checkpoints.find(name), options)
+    runner = blueprint.runner(steps)
+    engine, limits = Engine(runner, prefix_cache=False), runner.limits
     settings = {
         "n_kv_max": cache_tokens,
         "n_batch": limits.step_tokens,
         "n_ubatch": limits.step_tokens,
         "flash_attn": 1,
         "is_pp_shared": 0,
-        "n_gpu_layers": 0 if device.type == "cpu" else 99,
+        "n_gpu_layers": placement_fields(blueprint)["n_gpu_layers"],
         "n_threads": torch.get_num_threads(),
         "n_threads_batch": torch.get_num_threads(),
     }

@@ -13,7 +13,7 @@ def step_cost(decoder: Decoder, pads: bool) -> StepCost:
         rows = buckets.at_least(tokens) if pads else tokens
         if rows == 1:
             return 1.0
-        if decoder.device.type == "cuda":
+        if decoder.device.type == "cuda" and not decoder.host_weights:
             dense, experts = 1.27 + 0.026 * rows, min(0.82 + 0.18 * rows, 0.92 * rows**0.49)  # few tokens share none
         else:
             dense, experts = 1.0 + 0.14 * rows, rows**0.75

@@ -4,8 +4,7 @@ from collections import Counter
 
 import torch
 
-from tilewave.ops.assign.problem import SHARE_UNIT, Assign
-from tilewave.runtime.launch import ceil_div
+from tilewave.ops.assign.problem import DITHER, SHARE_UNIT, Assign
 from tilewave.runtime.tensor_spec import Tensors
 
 
@@ -17,7 +16,7 @@ def run(problem: Assign, tensors: Tensors) -> None:
         (expert for expert, slot in enumerate(slots) if slot >= 0 and expert not in wanted), key=last_used.__getitem__
     )
     most = len(tensors["fetched"])
-    fetched = misses[: min(ceil_div(len(misses) * problem.share, SHARE_UNIT), most, len(idle))]
+    fetched = misses[: min((len(misses) * problem.share + now * DITHER % SHARE_UNIT) // SHARE_UNIT, most, len(idle))]
     for expert, evicted in zip(fetched, idle, strict=False):
         slots[expert], slots[evicted] = slots[evicted], -1
     padding = [-1] * (most - len(fetched))

@@ -11,7 +11,7 @@ from tilewave.runtime.launch import Launch, Plan, options, power_of_two
 from tilewave.target import Target
 
 PAIRS = tl.constexpr(16)  # at once
-SHARE_UNIT = tl.constexpr(assign_problem.SHARE_UNIT)
+SHARE_UNIT, DITHER = tl.constexpr(assign_problem.SHARE_UNIT), tl.constexpr(assign_problem.DITHER)
 NEVER = tl.constexpr(2**31 - 1)
 
 
@@ -65,12 +65,12 @@ def assign(
 
     missing = tl.where(exists & (slots < 0), wanted, 0)
     idle = tl.where((slots >= 0) & (wanted == 0), last_used, NEVER)
-    fetches = (tl.sum((missing > 0).to(tl.int32), 0) * share + SHARE_UNIT - 1) // SHARE_UNIT
+    now = tl.max(last_used, 0) + 1
+    fetches = (tl.sum((missing > 0).to(tl.int32), 0) * share + now % SHARE_UNIT * DITHER % SHARE_UNIT) // SHARE_UNIT
     fetches = tl.minimum(tl.minimum(fetches, most), tl.sum((idle < NEVER).to(tl.int32), 0))
     both = tl.arange(0, 2)
     totals = row_start(counts, (both,))
     added = tl.load(totals) + tl.where(both == 0, pairs - tl.sum(missing, 0), pairs)
-    now = tl.max(last_used, 0) + 1
     for index in range(fetches):
         expert, evicted = _first_with(missing, tl.max(missing, 0), every), _first_with(idle, tl.min(idle, 0), every)
         slot = tl.max(tl.where(every == evicted, slots, -1), 0)

@@ -29,18 +29,18 @@ class Recording:
 
     def __init__(self) -> None:
         self.parts: list[Callable[[], object]] = []
-        self._waiting: Program | None = None
+        self.waiting: Program | None = None
 
     def add(self, program: Program) -> None:
-        if self._waiting is None:
-            self._waiting = replace(program, is_recorded=True)
+        if self.waiting is None:
+            self.waiting = replace(program, is_recorded=True)
         else:
-            self._waiting.words += program.words
-            self._waiting.is_parallel |= program.is_parallel
+            self.waiting.words += program.words
+            self.waiting.is_parallel |= program.is_parallel
 
     def catch_up(self) -> None:
         """Before anything that reads their results from Python."""
-        waiting, self._waiting = self._waiting, None
+        waiting, self.waiting = self.waiting, None
         if waiting:
             waiting()
             self.parts.append(waiting)

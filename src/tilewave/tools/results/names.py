@@ -17,7 +17,8 @@ FIELDS = (
 
 # The columns of its Markdown table that hold a setting, with their fields.
 COLUMNS = {
-    **{"ngl": "n_gpu_layers", "threads": "n_threads", "n_batch": "n_batch", "n_ubatch": "n_ubatch"},
+    **{"ngl": "n_gpu_layers", "n_cpu_moe": "n_cpu_moe", "threads": "n_threads"},
+    **{"n_batch": "n_batch", "n_ubatch": "n_ubatch"},
     **{"type_k": "type_k", "type_v": "type_v", "sm": "split_mode", "nkvo": "no_kv_offload", "fa": "flash_attn"},
     **{"dev": "devices", "ts": "tensor_split", "ot": "tensor_buft_overrides", "mmap": "use_mmap"},
     **{"dio": "use_direct_io", "embd": "embeddings", "nopo": "no_op_offload", "noh": "no_host"},
