@@ -70,7 +70,7 @@ class Packing(Generic[Module]):
 
     def __init__(self, module: Module, rows: int | None = None) -> None:
         self.module: Module = with_planes(module, _on_meta)
-        planes = planes_in(self.module)
+        planes: list[Tensor] = planes_in(self.module)
         self._shapes = [plane.shape if rows is None else (rows, *plane.shape[1:]) for plane in planes]
         self._sizes = [prod(shape) * plane.itemsize for shape, plane in zip(self._shapes, planes, strict=True)]
         self.row_sizes = [prod(plane.shape[1:]) * plane.itemsize for plane in planes]
