@@ -24,12 +24,15 @@ parser.add_argument("--short", action="store_true", help="only pp64 and tg32")
 options = parser.parse_args()
 
 TESTS = ["-p 64 -n 32 -r 3"] if options.short else ["-p 8,64,512 -n 32 -r 3", "-p 0 -n 32 -d 4096 -r 2"]
-BATCH = "-c 1024 -npp 64 -ntg 32 -npl 4 --output-format jsonl"
+BATCH = "-npp 64 -ntg 32 -npl 4 --output-format jsonl"
 TILEWAVE = [sys.executable, "-m", "tilewave"]
 PROGRAMS = {
     "tilewave": ([*TILEWAVE, "bench", "-dev", "cpu"], [*TILEWAVE, "bench-batched", "-dev", "cpu"]),
-    "plain": ([options.bin / "llama-bench", "--repack", "0"], [options.bin / "llama-batched-bench", "--no-repack"]),
-    "repacked": ([options.bin / "llama-bench", "--repack", "1"], [options.bin / "llama-batched-bench"]),
+    "plain": (
+        [options.bin / "llama-bench", "--repack", "0"],
+        [options.bin / "llama-batched-bench", "-c", "1024", "--no-repack"],
+    ),
+    "repacked": ([options.bin / "llama-bench", "--repack", "1"], [options.bin / "llama-batched-bench", "-c", "1024"]),
 }
 
 

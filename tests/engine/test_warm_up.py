@@ -25,7 +25,9 @@ def test_it_keeps_within_any_limits(folder, limits, step_tokens, monkeypatch):
     monkeypatch.setattr(compiler, "INTERPRETING", False)
     monkeypatch.setattr(compiler, "begin_builds", lambda launches, *_, fork: [launch.name for launch in launches])
     device, limits = torch.device("cpu"), replace(limits, step_tokens=step_tokens, sequences=step_tokens)
-    skeleton = Blueprint.of(checkpoints.find(folder), LoadOptions(device="meta", dtype="float16")).skeleton
+    skeleton = Blueprint.of(
+        checkpoints.find(folder), LoadOptions(device="meta", dtype="float16", backend="triton")
+    ).skeleton
     format = CacheFormat.of(None, None, skeleton.cache_specs, torch.float16)
     steps = warm_up.of_one_sequence(limits) + warm_up.of_batches(limits)
     assert "decode" in warm_up.begin_compiling(skeleton, format, limits, device, steps, [0])

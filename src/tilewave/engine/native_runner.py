@@ -79,7 +79,7 @@ class NativeRunner:
         self.drafter = decoder.draft and NetworkDrafter(decoder.draft, decoder, self.table, run_draft)
 
         # PyTorch's experts and recurrences read their indices on the host, which no CUDA graph can hold.
-        kernels = self._backend_of_kernels()
+        kernels = "" if self.device.type == "meta" else self._backend_of_kernels()
         self.graphs: Graphs | CpuGraphs | None = CpuGraphs() if kernels == "cpu" else None
         if self.device.type == "cuda" and (decoder.is_dense or kernels != "torch"):
             self.graphs = Graphs(self.device)

@@ -12,7 +12,7 @@ from tilewave.formats.qtensor import QTensor, each_plane
 from tilewave.layers.experts import Experts
 from tilewave.layers.linear import Linear
 
-Module = TypeVar("Module", Linear, Experts)
+Module = TypeVar("Module", bound=Linear | Experts)
 
 _ALIGNMENT = 256
 
@@ -70,9 +70,11 @@ class Packing(Generic[Module]):
 
     def __init__(self, module: Module, rows: int | None = None) -> None:
         self.module: Module = with_planes(module, _on_meta)
-        planes: list[Tensor] = planes_in(self.module)
-        self._shapes = [plane.shape if rows is None else (rows, *plane.shape[1:]) for plane in planes]
-        self._sizes = [prod(shape) * plane.itemsize for shape, plane in zip(self._shapes, planes, strict=True)]
+        planes = planes_in(self.module)
+        self._shapes: list[tuple[int, ...]] = [
+            plane.shape if rows is None else (rows, *plane.shape[1:]) for plane in planes
+        ]
+        self._sizes = [prod(shape) * one.itemsize for shape, one in zip(self._shapes, planes, strict=True)]
         self.row_sizes = [prod(plane.shape[1:]) * plane.itemsize for plane in planes]
         *self.starts, self.size = accumulate((size + -size % _ALIGNMENT for size in self._sizes), initial=0)
 

@@ -15,7 +15,7 @@ from tilewave.runtime.cpu.tasks import Share, Task, over_rows
 from tilewave.runtime.launch import ceil_div
 from tilewave.runtime.tensor_spec import TensorSpec
 
-PIECE_REGISTERS = 6  # four of codes, then the scales, then each lane's sum of values
+PIECE_REGISTERS = 6  # four of codes, then the scales, then the offsets or each lane's sum of codes
 ROUNDED_SPAN_BYTES = SPAN // LANE_VALUES * 4 * PIECE_REGISTERS
 
 
@@ -25,11 +25,11 @@ class Form(NamedTuple):
 
 
 class StoredPiece(NamedTuple):
-    """Of activations, or of weights that were unpacked. For those, `extra` is the offsets."""
+    """Of activations, or of weights that were unpacked. `extra` is their int32 sums, or their offsets."""
 
     codes: list[Value]
     scales: Value
-    extra: Value
+    extra: Value | None
 
     @classmethod
     def load(cls, address: Value) -> "StoredPiece":
@@ -39,7 +39,8 @@ class StoredPiece(NamedTuple):
 
     def store(self, address: Value) -> None:
         for part, register in enumerate([*self.codes, self.scales, self.extra]):
-            (address + 4 * ir.isa().lanes * part).store(register)
+            if register is not None:
+                (address + 4 * ir.isa().lanes * part).store(register)
 
 
 def piece_bytes() -> int:
@@ -97,4 +98,4 @@ def _rounded(floats: Array, first: Value) -> StoredPiece:
     registers = [words[part::4].view("i8") for part in range(4)]
     sums = primitives.dot([ir.constant(1, "i8", 4 * width)] * 4, registers, 1)
     scales = scales[[lane // 2 for lane in range(width)]]
-    return StoredPiece(registers, scales, sums.to("float") * scales)
+    return StoredPiece(registers, scales, sums.view("float"))

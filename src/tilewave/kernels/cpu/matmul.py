@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tilewave.formats.codec import FLOAT_TYPES
-from tilewave.formats.table import named
+from tilewave.formats.table import Format, named
 from tilewave.kernels.cpu import maths, primitives
 from tilewave.kernels.cpu.activations import ROUNDED_SPAN_BYTES, StoredPiece, piece_bytes
 from tilewave.kernels.cpu.layouts import Blocks, Layout
@@ -83,18 +83,14 @@ def plain_values(row: Blocks) -> Array:
     return array_at(row.addresses[0], 0, dtype=FLOAT_TYPES[row.layout.format.name])
 
 
-def _unpacked(span: Span) -> Iterator[StoredPiece]:
-    """With the codes' zero in the offsets."""
-    for piece in span.pieces():
-        offsets = piece.scales * span.coding.zero if piece.offsets is None else piece.offsets
-        yield StoredPiece(piece.codes, piece.scales, offsets)
-
-
-def _add_product(total: Variable, weights: StoredPiece, x: StoredPiece, largest: int) -> None:
-    products = primitives.dot(weights.codes, x.codes, largest).to("float")
+def _add_product(total: Variable, weights: StoredPiece, x: StoredPiece, format: Format) -> None:
+    """What depends on x alone is shared by the rows of a tile."""
+    assert x.extra is not None
+    sums, (zero, largest) = x.extra.view("i32"), coding(format)
+    products = primitives.dot(weights.codes, x.codes, largest, sums * -zero).to("float")
     total.value = fma(products, weights.scales * x.scales, total.value)
-    if largest != primitives.SIGNED:
-        total.value = fma(-weights.extra, x.extra, total.value)
+    if format.has_offset and weights.extra is not None:
+        total.value = fma(weights.extra, sums.to("float") * -x.scales, total.value)
 
 
 def _one_token(layout: Layout, tail: int, rounds: bool, *arguments: Value) -> None:
@@ -107,10 +103,9 @@ def _one_token(layout: Layout, tail: int, rounds: bool, *arguments: Value) -> No
             for index, count in spans(call.inputs, tail):
                 blocks = row.after(index * SPAN)
                 blocks.after(ahead).prefetch(count)
-                span = Span(blocks, count)
-                for place, piece in enumerate(_unpacked(span)):
+                for place, piece in enumerate(Span(blocks, count).pieces()):
                     activations = StoredPiece.load(x + (index * ROUNDED_SPAN_BYTES + place * piece_bytes()))
-                    _add_product(total, piece, activations, span.coding.largest)
+                    _add_product(total, StoredPiece(*piece), activations, format)
         else:
             for lanes in vectors(call.inputs, total.value.lanes):
                 row.after(lanes.start + ahead).prefetch(lanes.width)
@@ -158,8 +153,8 @@ def _unpack_row(row: Blocks, later: Blocks, tail: int, rounds: bool, count: Valu
         if not rounds:
             span.store_floats(floats, index * SPAN)
             continue
-        for number, piece in enumerate(_unpacked(span)):
-            piece.store(out + (index * ROUNDED_SPAN_BYTES + number * piece_bytes()))
+        for number, piece in enumerate(span.pieces()):
+            StoredPiece(*piece).store(out + (index * ROUNDED_SPAN_BYTES + number * piece_bytes()))
 
 
 def _tiles(name: str | None, panel: Value, count: Value, x: Value, offset: Value, tokens: Value, out: Value) -> None:
@@ -181,7 +176,7 @@ def _tiles(name: str | None, panel: Value, count: Value, x: Value, offset: Value
                 weights = StoredPiece.load(address) if name else address.load("float", width)
                 for one, of_token in zip(activations, totals, strict=True):
                     if isinstance(weights, StoredPiece):
-                        _add_product(of_token[row], weights, one, coding(named(name)).largest)
+                        _add_product(of_token[row], weights, one, named(name))
                     else:
                         of_token[row].value = fma(weights, one, of_token[row].value)
         for token, of_token in enumerate(totals):

@@ -15,12 +15,12 @@ def takes_any_unsigned_byte() -> bool:
     return ir.isa().name == "avx512-vnni"
 
 
-def dot(codes: Sequence[Value], x: Sequence[Value], largest: int) -> Value:
-    """In each int32 lane, the sum of its four products over all the vectors. `x` is signed, and never -128."""
+def dot(codes: Sequence[Value], x: Sequence[Value], largest: int, start: Value | None = None) -> Value:
+    """In each int32 lane, `start` plus its four products in each vector. `x` is signed, and never -128."""
     isa = ir.isa()
-    total = ir.constant(0, "i32", isa.lanes)
+    total = ir.constant(0, "i32", isa.lanes) if start is None else start
     if isa.name == "avx2":
-        return _dot_in_16_bits(codes, x, largest)
+        return _dot_in_16_bits(codes, x, largest) + total
     for a, b in zip(codes, x, strict=True):
         if isa.name == "neon":
             total = ir.call("llvm.aarch64.neon.sdot.v4i32.v16i8", "i32", 4, total, a, b)
