@@ -113,7 +113,12 @@ def _print_markdown(rows: Iterable[Row]) -> None:
 def _markdown(rows: list[Row]) -> str:
     """As llama-bench: a setting gets a column if it varies, or is not llama-bench's default."""
     first, on_cpu = rows[0], not rows[0]["n_gpu_layers"]
-    usual = DEFAULTS | {"n_gpu_layers": 0, "n_cpu_moe": 0, "n_threads": None if on_cpu else first["n_threads"]}
+    usual = DEFAULTS | {
+        "n_gpu_layers": 0,
+        "n_cpu_moe": 0,
+        "tensor_split": "0.00",
+        "n_threads": None if on_cpu else first["n_threads"],
+    }
     shown = {column: f for column, f in COLUMNS.items() if f in usual and any(row[f] != usual[f] for row in rows)}
 
     def cells(row: Row) -> list[object]:

@@ -70,6 +70,9 @@ class DeviceFlags:
         int | None, Option("-ncmoe", "--n-cpu-moe", min=0, help="Keep those of the first N layers there.")
     ] = None
     gpu_memory: Annotated[str | None, Option("--gpu-memory", help="The most to take on the GPU, such as 12G.")] = None
+    split: Annotated[str | None, Option("-ts", "--tensor-split", help="Each GPU's share of the layers, as in 3,1.")] = (
+        None
+    )
     dtype: Annotated[str | None, Option("--dtype", help="float16, bfloat16 or float32.")] = None
     backend: Annotated[str | None, Option("--backend", help="Force hopper, triton, cpu or torch.")] = None
 
@@ -90,6 +93,10 @@ class DeviceFlags:
             "cpu_expert_layers": expert_layers,
             "gpu_memory": self.gpu_memory,
         }
+        if self.split is not None:
+            if not re.fullmatch(r"\d+(\.\d+)?([,/]\d+(\.\d+)?)*", self.split):
+                raise InvalidValueError(f"-ts is {self.split!r:.40}; it must be each GPU's share, as in 3,1")
+            placement["tensor_split"] = list(map(float, re.split("[,/]", self.split)))
         return LoadOptions(device=device, dtype=self.dtype, backend=self.backend, **placement, **more)
 
 
@@ -212,7 +219,7 @@ def place(device: str | None, layers: str) -> str | None:
     if not layers.strip("0") or name in ("none", "cpu"):
         return "cpu"
     if re.search("[,/]", name):
-        raise InvalidValueError(f"-dev is {device!r}; a model runs on one device")
+        raise InvalidValueError(f"-dev is {device!r}; name one device, or split the model with -ts")
     if gpu := re.fullmatch(r"(?:cuda|rocm)(\d+)", name):
         return f"cuda:{gpu[1]}"
     return None if name == "auto" else device

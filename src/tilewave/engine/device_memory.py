@@ -38,7 +38,11 @@ def for_cache(caches: CacheMemory, limits: Limits, config: Config, taken: int, i
         taken -= before - memory.reserved(caches.device)
     left = _left(caches.device, limits, taken + caches.mapped_bytes) + caches.nbytes
     left -= 0 if is_step_taken else min(_step_bytes(config, limits.step_tokens, limits.sequences), left // 2)
-    return left - min(_MARGIN_BYTES + caches.rounding_bytes, left // 2) if is_gpu else left
+    left -= min(_MARGIN_BYTES + caches.rounding_bytes, left // 2) if is_gpu else 0
+    if len(caches.shares) == 1:
+        return left
+    spare = _MARGIN_BYTES + (0 if is_step_taken else _step_bytes(config, limits.step_tokens, 0))
+    return min(int(left / caches.shares[caches.device]), (caches.free_bytes(spare) or 0) + caches.nbytes)
 
 
 def working_bytes(decoder: Decoder, format: CacheFormat, tokens: int, step_tokens: int, sequences: int) -> int:

@@ -3,13 +3,19 @@
 import gc
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from queue import SimpleQueue
+from typing import Any
 
 import torch
+from torch import Tensor
+
+from tilewave.runtime.crossing import cutter
+
+Replay = Callable[[], None]
 
 _MOST_GRAPHS = 256
 _capturing = threading.Lock()  # PyTorch allows one capture at a time in a process
@@ -20,7 +26,7 @@ class Graphs:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._graphs: OrderedDict[Hashable, list[torch.cuda.CUDAGraph]] = OrderedDict()  # the least recently used first
+        self._graphs: OrderedDict[Hashable, list[list[Replay]]] = OrderedDict()  # the least recently used first
         self._pool = torch.cuda.graph_pool_handle()
 
     def __contains__(self, key: Hashable) -> bool:
@@ -30,7 +36,8 @@ class Graphs:
         return len(self._graphs)
 
     def replay(self, key: Hashable, part: int = 0) -> None:
-        self._graphs[key][part].replay()
+        for replay in self._graphs[key][part]:
+            replay()
         self._graphs.move_to_end(key)
 
     def capture(self, key: Hashable, *parts: Callable[[], object]) -> None:
@@ -38,7 +45,7 @@ class Graphs:
         graphs = []
         try:
             for part in parts:
-                captured: Future[torch.cuda.CUDAGraph] = Future()
+                captured: Future[list[Replay]] = Future()
                 with _capturing:
                     _capturing_thread().put((captured, partial(self._record, part)))
                     graphs.append(captured.result())
@@ -55,18 +62,54 @@ class Graphs:
         self._graphs.clear()
         self._pool = torch.cuda.graph_pool_handle()
 
-    def _record(self, step: Callable[[], object]) -> torch.cuda.CUDAGraph:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(self._device), torch.cuda.stream(_stream(self._device)), torch.inference_mode():
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
+    def _record(self, step: Callable[[], object]) -> list[Replay]:
+        with torch.inference_mode():
+            return _Segments(self._pool).record(step, self._device)
+
+
+class _Segments:
+    """A CUDA graph for each device that a step visits, with the copies between them."""
+
+    def __init__(self, pool: Any) -> None:
+        self._pool = pool
+        self._replays: list[Replay] = []
+        self._capture = ExitStack()
+
+    def record(self, step: Callable[[], object], device: torch.device) -> list[Replay]:
+        token = cutter.set(self._cut)
+        try:
+            with self._capture:
+                self._begin(device)
                 step()
-            finally:
-                graph.capture_end()
-        return graph
+        finally:
+            cutter.reset(token)
+        return self._replays
+
+    def _begin(self, device: torch.device) -> None:
+        graph, self._device = torch.cuda.CUDAGraph(), device
+        self._capture.enter_context(torch.cuda.device(device))
+        self._capture.enter_context(torch.cuda.stream(_stream(device)))
+        graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        self._capture.callback(graph.capture_end)
+        self._replays.append(graph.replay)
+
+    def _cut(self, tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+        torch.zeros(1, device=self._device)  # PyTorch warns of a graph with no kernel
+        self._capture.close()
+        copies: list[Tensor] = []
+        self._replays.append(partial(_copy, copies, list(tensors)))
+        self._begin(device)
+        copies += [torch.empty_like(tensor, device=device) for tensor in tensors]
+        torch.zeros(1, device=device)  # after those, whose memory it must not share
+        return list(copies)
 
 
-_Capture = tuple[Future[torch.cuda.CUDAGraph], Callable[[], torch.cuda.CUDAGraph]]
+def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source, non_blocking=True)
+
+
+_Capture = tuple[Future[list[Replay]], Callable[[], list[Replay]]]
 
 
 @cache

@@ -54,7 +54,7 @@ class NativeRunner:
         self.decoder = decoder
         self.format = format
         self._reserved_before = memory.reserved(self.device)
-        self.caches = CacheMemory(decoder.cache_specs, format, limits, self.dtype, self.device)
+        self.caches = CacheMemory(decoder.cache_specs, format, limits, self.dtype, decoder.cache_devices)
         self.limits = limits = replace(
             limits,
             sequences=device_memory.most_sequences(self.caches, limits, self.vocabulary),
@@ -81,7 +81,7 @@ class NativeRunner:
         # PyTorch's experts and recurrences read their indices on the host, which no CUDA graph can hold.
         kernels = "" if self.device.type == "meta" else self._backend_of_kernels()
         self.graphs: Graphs | CpuGraphs | None = CpuGraphs() if kernels == "cpu" else None
-        if self.device.type == "cuda" and (decoder.is_dense or kernels != "torch"):
+        if all(home.type == "cuda" for home in self.caches.shares) and (decoder.is_dense or kernels != "torch"):
             self.graphs = Graphs(self.device)
         self._is_graph = False  # of the last step
         self._logits = torch.empty(
@@ -98,8 +98,9 @@ class NativeRunner:
     def attention_backend(self) -> str:
         if not self.caches.paged:
             return self._backend_of_kernels()
-        cache, table = next(iter(self.caches.paged.values())), self.sampled[:1]
-        q = torch.empty(1, cache.spec.heads, cache.spec.head_size, dtype=self.format.dtype, device=self.device)
+        cache = next(iter(self.caches.paged.values()))
+        table = torch.empty(1, dtype=torch.int32, device=cache.k.device)
+        q = torch.empty(1, cache.spec.heads, cache.spec.head_size, dtype=self.format.dtype, device=table.device)
         with preferring(self.preference):
             return explain(paged_attention, q, cache.k, cache.v, table[None], table).backend
 

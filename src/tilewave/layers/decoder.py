@@ -18,6 +18,7 @@ from tilewave.layers.draft import DraftNetwork
 from tilewave.layers.linear import Linear
 from tilewave.layers.mlp import Mlp
 from tilewave.layers.norm import Normed, RmsNorm
+from tilewave.layers.stages import Stage, device_of, enter
 from tilewave.ops.embed import embed
 from tilewave.runtime.preference import Preference
 
@@ -98,6 +99,7 @@ class Decoder:
     load_layer: Callable[[WeightLoader, int], Layer]  # for a prediction block, which is one more of its layers
     draft: DraftNetwork | None = None
     host_weights: WeightsOnHost | None = None
+    stages: tuple[Stage, ...] = ()  # if it is split over devices. The last is on `device`, with all but the layers
 
     @classmethod
     def load(
@@ -130,6 +132,11 @@ class Decoder:
         return [block.cache_spec for block in self.blocks] + (self.draft.cache_specs if self.draft else [])
 
     @property
+    def cache_devices(self) -> list[torch.device]:
+        stages = self.stages or [Stage(0, self.device)]
+        return [device_of(stages, layer) for layer in range(len(self.cache_specs))]
+
+    @property
     def is_dense(self) -> bool:
         """Whether it is all attention and plain feed-forward layers."""
         blocks = self.blocks
@@ -144,11 +151,14 @@ class Decoder:
         if self.prologue:
             x = self.prologue(x, batch)
         batch.carried.update({f"input of layer {layer}": x for layer in tapped})  # a rehearsal skips most layers
+        entries, here = {stage.first_layer: stage for stage in self.stages}, batch
         with self.host_weights.one_pass() if self.host_weights else nullcontext():
-            for following, (block, cache) in enumerate(zip(self.blocks, caches, strict=False), 1):
-                x = block(x, batch, cache)
-                if following in tapped:
-                    batch.carried[f"input of layer {following}"] = x
+            for index, (block, cache) in enumerate(zip(self.blocks, caches, strict=False)):
+                if stage := entries.get(index):
+                    x, here = enter(stage, x, here, batch, is_last=stage is self.stages[-1])
+                x = block(x, here, cache)
+                if index + 1 in tapped:
+                    here.carried[f"input of layer {index + 1}"] = x
         return x
 
     def embed(self, tokens: Tensor) -> Tensor:

@@ -21,14 +21,18 @@ class Rotary:
         self._at_length = at_length
         self.spec = at_length(1)
         self.varies = at_length(MAX_TOKENS) != self.spec
-        self._table = host_table(self.spec)
+        self._tables: dict[torch.device, Tensor] = {}
 
     def place(self, device: torch.device) -> None:
-        """Take the frequencies to the model's device, which a step under capture could not."""
-        self._table = self._table.to(device)
+        """Take the frequencies to a layer's device, which a step under capture could not."""
+        if device not in self._tables:
+            table = host_table(self.spec).to(device)
+            self._tables[table.device] = table
 
     def table(self, batch: Batch) -> Tensor:
-        return batch.rope_table if self.varies and batch.rope_table is not None else self._table
+        if self.varies and batch.rope_table is not None:
+            return batch.rope_table
+        return self._tables[batch.positions.device]
 
     def of_token(self, position: int, prompt_length: int) -> Rope:
         return self._at_length(max(prompt_length, position + 1))

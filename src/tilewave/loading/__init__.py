@@ -23,6 +23,7 @@ _NATIVE_ONLY = {
     "k_format and v_format need": ["k_format", "v_format"],
     "gpu_memory needs": ["gpu_memory"],
     "cpu_expert_layers needs": ["cpu_expert_layers"],
+    "tensor_split needs": ["tensor_split"],
 }
 
 

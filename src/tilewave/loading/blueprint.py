@@ -3,8 +3,9 @@
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import as_completed
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import torch
@@ -12,6 +13,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from tilewave import models
+from tilewave import target as targets
 from tilewave.checkpoints.checkpoint import Checkpoint
 from tilewave.checkpoints.read_ahead import read_ahead
 from tilewave.checkpoints.weights import Layout, WeightLoader
@@ -22,14 +24,15 @@ from tilewave.engine.graphs import Graphs
 from tilewave.engine.kv_cache.memory import step_tokens
 from tilewave.engine.limits import Limits
 from tilewave.engine.native_runner import NativeRunner
-from tilewave.errors import FallbackWarning, ModelError, OutOfMemoryError, UnsupportedError
+from tilewave.errors import FallbackWarning, InvalidValueError, ModelError, OutOfMemoryError, UnsupportedError
 from tilewave.formats.qtensor import Stored
 from tilewave.layers.cache import CacheFormat
 from tilewave.layers.decoder import Decoder
 from tilewave.loading import drafts
-from tilewave.loading.fitting import Fit, fit
+from tilewave.loading.fitting import Fit, fit, fit_on_several
 from tilewave.loading.options import LoadOptions
 from tilewave.loading.precision import activation_type, sixteen_bit_type
+from tilewave.offload import splitting
 from tilewave.offload.host_weights import HostWeights
 from tilewave.offload.placement import Needs, Placement
 from tilewave.runtime import memory
@@ -70,8 +73,9 @@ class Blueprint:
         weights.report_the_rest()
         # PyTorch unpacks slowly, so without the kernels it is done once, if there is room.
         has_kernels = backend != "torch" and (device.type == "cuda" or backend is not None or layout == "file")
-        is_placed = options.gpu_layers is not None or options.cpu_expert_layers is not None
-        has_room = weights.parameters * dtype.itemsize <= 0.6 * (_room(options, device) or 0) and not is_placed
+        has_room = (
+            weights.parameters * dtype.itemsize <= 0.6 * (_room(options, device) or 0) and not options.is_placed_by_hand
+        )
         return cls(
             options, architecture, skeleton, weights, device, layout if has_kernels or not has_room else "values"
         )
@@ -87,7 +91,7 @@ class Blueprint:
         drafting = replace(plain, draft=draft, skeleton=replace(self.skeleton, draft=draft.skeleton))
         left = (_room(options, self.device) or float("inf")) - drafting.weight_bytes
         is_crowded = left < _LEAST_ROOM_BESIDE_A_DRAFT * (drafting.weight_bytes - self.weight_bytes)
-        if options.draft == "auto" and is_crowded and not self.fit.placement:
+        if options.draft == "auto" and is_crowded and not self.fit.description:
             warnings.warn("the model's draft is not used, since memory is short", FallbackWarning, stacklevel=4)
             return plain
         return drafting
@@ -104,10 +108,19 @@ class Blueprint:
         """What lies in host memory. Only a GPU has such a choice."""
         if self.device.type != "cuda":
             return Fit(Placement(), Needs(self.weight_bytes, 0))
-        room = _room(self.options, self.device) or 0
-        return fit(
-            self.skeleton, self.weight_bytes, self.cache_format(), self.options, room, is_unified=self._is_unified
+        model, room = (
+            (self.skeleton, self.weight_bytes, self.cache_format(), self.options),
+            _room(self.options, self.device),
         )
+        alone = partial(fit, *model, room or 0, is_unified=self._is_unified)
+        if not (others := _other_gpus(self.options, self.device, self.skeleton.config.layers)):
+            return alone()
+        if self.options.gpu_layers is not None and self.options.gpu_layers <= self.skeleton.config.layers:
+            raise UnsupportedError("tensor_split needs every layer on a GPU; leave out gpu_layers (-ngl)")
+        with suppress(OutOfMemoryError):  # asking another GPU what is free would take some of its memory
+            if not self.options.tensor_split and not (whole := alone()).placement and self.weight_bytes < (room or 0):
+                return whole
+        return fit_on_several(*model, {gpu: memory.available(gpu) or 0 for gpu in (self.device, *others)}) or alone()
 
     def distinct_layers(self) -> list[int]:
         """The first of each kind, by its weights and its KV cache."""
@@ -212,6 +225,9 @@ class Blueprint:
                 preference=checked.preference,
                 read=counted,
             )
+            if stages := self.fit.stages:
+                weights.place = partial(splitting.place, stages)
+                return replace(self.architecture.build(weights), stages=stages)
             if on_host is None:
                 return self.architecture.build(weights)
             weights.place = on_host.place
@@ -225,6 +241,24 @@ def _has_cpu_kernels(device: torch.device, backend: str | None) -> bool:
     if backend and isinstance(outcome, str):
         raise UnsupportedError(f"backend='cpu' cannot run this model: {outcome}")
     return not isinstance(outcome, str)
+
+
+def _other_gpus(options: LoadOptions, device: torch.device, layers: int) -> list[torch.device]:
+    """Those that may take layers. Naming a device, a limit or a placement keeps a model to one."""
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count()) if index != device.index]
+    if shares := options.tensor_split:
+        if len(shares) > len(gpus) + 1:
+            raise InvalidValueError(f"tensor_split has {len(shares)} shares, and there are {len(gpus) + 1} GPUs")
+        return [gpu for gpu in gpus if gpu.index < len(shares) and shares[gpu.index]]
+    is_all = options.gpu_layers is None or options.gpu_layers > layers
+    if (
+        options.device not in (None, "cuda")
+        or not is_all
+        or options.cpu_expert_layers
+        or options.gpu_memory is not None
+    ):
+        return []
+    return [gpu for gpu in gpus if targets.installed(gpu.index) and not memory.shares_host_memory(gpu)]
 
 
 def _room(options: LoadOptions, device: torch.device) -> int | None:

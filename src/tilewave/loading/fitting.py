@@ -1,13 +1,18 @@
-"""Decides what of a model lies in host memory: as the options say, or else the least that leaves the GPU enough."""
+"""Decides where a model's weights lie: as the options say, or else on one GPU, on several, or partly on the host."""
 
+from collections.abc import Mapping
 from functools import cache
 from typing import NamedTuple
+
+import torch
 
 from tilewave.engine.device_memory import working_bytes
 from tilewave.errors import OutOfMemoryError
 from tilewave.layers.cache import CacheFormat
 from tilewave.layers.decoder import Decoder
+from tilewave.layers.stages import Stage
 from tilewave.loading.options import LoadOptions
+from tilewave.offload import splitting
 from tilewave.offload.placement import Needs, Placement, Sizes
 from tilewave.runtime import memory
 
@@ -22,6 +27,38 @@ class Fit(NamedTuple):
     needs: Needs
     step_tokens: int | None = None  # in place of the default
     description: str = ""
+    stages: tuple[Stage, ...] = ()
+
+
+def fit_on_several(
+    skeleton: Decoder, weight_bytes: int, format: CacheFormat, options: LoadOptions, rooms: Mapping[torch.device, int]
+) -> Fit | None:
+    """By `tensor_split`, or by their free memory if the model needs several GPUs and they are enough.
+
+    `rooms` is what each has for tensors, and begins with the model's own.
+    """
+    sizes, home = splitting.layer_bytes(skeleton), next(iter(rooms))
+    context = min(options.cache_tokens or options.context or _LEAST_CONTEXT, skeleton.config.trained_context)
+    step, whole = (working_bytes(skeleton, format, n, _LEAST_STEP, options.sequences) for n in (0, context))
+    left = {device: room - step - (device == home) * (weight_bytes - sum(sizes)) for device, room in rooms.items()}
+    if options.tensor_split:
+        shares = {device: options.tensor_split[device.index] for device in rooms}
+    elif weight_bytes + whole <= rooms[home] or sum(sizes) + whole - step > sum(left.values()):
+        return None
+    else:
+        shares = {device: max(size, 0) for device, size in left.items()}
+    if not (stages := splitting.split(skeleton, shares)):
+        return None
+    for stage, layers in zip(stages, splitting.layers_of(stages, len(sizes)), strict=True):
+        if (size := sum(sizes[layers.start : layers.stop])) > left[stage.device]:
+            if not options.tensor_split:
+                return None
+            raise OutOfMemoryError(
+                f"out of memory on {stage.device}: its {len(layers)} layers need {memory.in_words(size)}, and it has "
+                f"{memory.in_words(max(left[stage.device], 0))} for them; change tensor_split (-ts)"
+            )
+    on_home = weight_bytes - sum(sizes[: stages[-1].first_layer])
+    return Fit(Placement(), Needs(on_home, 0), None, splitting.in_a_line(skeleton, stages), stages)
 
 
 def fit(

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -38,6 +39,7 @@ class LoadOptions:
     gpu_memory: int | str | None = None
     gpu_layers: int | None = None
     cpu_expert_layers: int | None = None
+    tensor_split: Sequence[float] | None = None
     cache_ram: int | str | None = None
     draft: str | os.PathLike[str] | None = "auto"
     draft_tokens: int | None = None
@@ -57,10 +59,30 @@ class LoadOptions:
         for name in ("gpu_layers", "cpu_expert_layers"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, integer(name, getattr(self, name), least=0))
+        if self.tensor_split is not None:
+            self._check_split()
         self.bytes_of("gpu_memory")
         self.bytes_of("cache_ram")
 
+    def _check_split(self) -> None:
+        if not isinstance(self.tensor_split, list | tuple):
+            raise InvalidTypeError(f"tensor_split is {self.tensor_split!r:.40}; it must be a list of each GPU's share")
+        shares = tuple(arguments.number("tensor_split", share, least=0) for share in self.tensor_split)
+        if not any(shares):
+            raise InvalidValueError("tensor_split has no share above 0")
+        if sum(map(bool, shares)) > 1 and (self.device or self.gpu_memory is not None or self.cpu_expert_layers):
+            raise InvalidValueError(
+                "tensor_split over several GPUs cannot go with device, gpu_memory or cpu_expert_layers"
+            )
+        object.__setattr__(self, "tensor_split", shares)
+
+    @property
+    def is_placed_by_hand(self) -> bool:
+        return any(option is not None for option in (self.gpu_layers, self.cpu_expert_layers, self.tensor_split))
+
     def chosen_device(self) -> torch.device:
+        if self.tensor_split and self.device is None and torch.cuda.is_available() and self.gpu_layers != 0:
+            return arguments.device(f"cuda:{next(index for index, share in enumerate(self.tensor_split) if share)}")
         is_cpu = self.gpu_layers == 0 or (self.device is None and self.backend == "cpu")
         return arguments.device("cpu" if is_cpu else self.device)
 

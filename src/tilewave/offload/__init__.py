@@ -1,1 +1,1 @@
-"""Runs a model that is larger than its GPU, with some weights in host memory. The KV cache stays on the GPU."""
+"""Runs a model that is larger than its GPU, with some weights in host memory or some layers on other GPUs."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass, replace
+from functools import partial
 from itertools import accumulate
 from math import prod
 from typing import Any, Generic, TypeVar
@@ -18,9 +19,12 @@ _ALIGNMENT = 256
 
 
 def rebuilt(whole: Any, kinds: Any, change: Callable[[Any], Any]) -> Any:
-    """With `change` applied to each part of those `kinds`, through records, lists and dicts."""
+    """With `change` applied to each part of those `kinds`, through records, lists, dicts and bound keywords."""
     if isinstance(whole, kinds):
         return change(whole)
+    if isinstance(whole, partial):
+        keywords = rebuilt(whole.keywords, kinds, change)
+        return whole if keywords is whole.keywords else partial(whole.func, *whole.args, **keywords)
     if isinstance(whole, dict):
         old = whole
     elif is_dataclass(whole):

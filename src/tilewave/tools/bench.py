@@ -103,6 +103,7 @@ class Bench:
             "model_size": weights.stored_bytes,
             "model_n_params": weights.parameters,
             **placement_fields(blueprint),
+            "tensor_split": "/".join(f"{share:.2f}" for share in options.tensor_split or [0]),
             "use_mmap": options.mmap,
         }
         self._versions = {f"{name}_version": host[name] or "" for name in ("tilewave", "torch", "triton")}
@@ -192,7 +193,7 @@ def drain(engine: Engine) -> None:
 # llama-bench's other fields, with the values that describe what tilewave does.
 _NOT_APPLICABLE = {
     **{"cpu_mask": "0x0", "cpu_strict": False, "poll": 50, "split_mode": "layer", "main_gpu": 0},
-    **{"no_kv_offload": False, "devices": "auto", "tensor_split": "0.00", "tensor_buft_overrides": "none"},
+    **{"no_kv_offload": False, "devices": "auto", "tensor_buft_overrides": "none"},
     **{"use_direct_io": False, "embeddings": False, "no_op_offload": 0, "no_host": False, "fit_target": 0},
     "fit_min_ctx": 0,
 }

@@ -5,6 +5,7 @@ one sequence.
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from math import prod
@@ -34,27 +35,39 @@ class CacheMemory:
     """A model with no layer of full attention still has pages. They take no memory, and record its prefixes."""
 
     def __init__(
-        self, specs: Sequence[CacheSpec], format: CacheFormat, limits: Limits, dtype: torch.dtype, device: torch.device
+        self,
+        specs: Sequence[CacheSpec],
+        format: CacheFormat,
+        limits: Limits,
+        dtype: torch.dtype,
+        devices: Sequence[torch.device],
     ) -> None:
-        self.device = device
+        """Each layer's cache lies on its entry of `devices`. The last is the model's own."""
+        self.device = device = devices[-1]
+        self._devices = devices
         self._specs = specs
         self.paged = {
-            layer: Cache(spec, format, _slides(spec, limits), dtype, device)
+            layer: Cache(spec, format, _slides(spec, limits), dtype, devices[layer])
             for layer, spec in enumerate(specs)
             if isinstance(spec, PagedKV)
         }
         self.window = max((cache.spec.window or 0 for cache in self._caches_in("window")), default=0)
         self.varying_rotary = _varying_rotary(specs)
-        shapes = [shape for spec in specs if isinstance(spec, RecurrentState) for shape in spec.shapes]
-        self._state_sizes = [prod(shape) + -prod(shape) % _STATE_ALIGNMENT for shape in shapes]
+        self._state_sizes = defaultdict[torch.device, list[int]](list)
+        for spec, home in zip(specs, devices, strict=True):
+            for shape in spec.shapes if isinstance(spec, RecurrentState) else ():
+                self._state_sizes[home].append(prod(shape) + -prod(shape) % _STATE_ALIGNMENT)
 
         planes: dict[Pool, list[Tensor]] = {}  # with no rows yet
-        if shapes:
-            planes["states"] = [torch.zeros(0, sum(self._state_sizes), dtype=torch.float32, device=device)]
+        if states := self._state_sizes.items():
+            planes["states"] = [torch.zeros(0, sum(sizes), dtype=torch.float32, device=home) for home, sizes in states]
         if self.window:
             planes["window"] = [plane for cache in self._caches_in("window") for plane in cache.planes]
         planes["pages"] = [plane for cache in self._caches_in("pages") for plane in cache.planes]
         self.block_bytes = {pool: sum(map(row_bytes, tensors)) for pool, tensors in planes.items()}
+        self.shares = {  # the most of any pool's bytes that each device has
+            home: max(_share(tensors, home) for tensors in planes.values()) or 1.0 for home in dict.fromkeys(devices)
+        }
         self.sizes = dict.fromkeys(planes, 0)
         self.fixed_pages = limits.cache_tokens and ceil_div(limits.cache_tokens, PAGE_SIZE)
         self.granule = virtual_memory.granularity(device)  # 0 if the tensors move when a pool is resized
@@ -82,6 +95,12 @@ class CacheMemory:
         }
         return sum(size * self.block_bytes[pool] for pool, size in self.sizes.items() if is_mapped[pool])
 
+    def free_bytes(self, spare: int) -> int | None:
+        """How far the pools can grow before some device has only `spare` bytes left, where that is known."""
+        free = {home: memory.unreserved(home) for home in self.shares}
+        known = [int((size - spare) / self.shares[home]) for home, size in free.items() if size is not None]
+        return min(known, default=None)
+
     def copying_bytes(self, pool: Pool) -> int:
         """The old tensor that lives beside its copy while the pool is resized."""
         return max(
@@ -95,7 +114,7 @@ class CacheMemory:
         what = f"a KV cache of {size} states" if pool == "states" else f"a KV cache of {size * PAGE_SIZE} tokens"
         advice = "use a smaller model" if pool == "states" else "use a q8_0 KV cache"
         try:
-            with memory.allocating(what, max(growth, 0), self.device, advice):
+            with memory.allocating(what, int(max(growth, 0) * self.shares[self.device]), self.device, advice):
                 self._resize_buffers(pool, size)
         except MemoryError:
             if growth > 0:
@@ -111,31 +130,31 @@ class CacheMemory:
     @torch.inference_mode()
     def copy_state(self, source: int | None, target: int) -> None:
         """Queue a copy of one sequence's states, or of zeros."""
-        states = self._buffers["states"][0].tensor
-        states[target] = 0 if source is None else states[source]
+        for states in (buffer.tensor for buffer in self._buffers["states"]):
+            states[target] = 0 if source is None else states[source]
 
     @torch.inference_mode()
     def read(self, pool: Pool, blocks: Sequence[int]) -> Tensor:
         """A copy of the blocks, with one row of int32 for each."""
-        index = upload(blocks, torch.int64, self.device)
-        parts = [words.index_select(0, index) for words in self._words(pool)]
+        indices = {home: upload(blocks, torch.int64, home) for home in self.shares}
+        parts = [words.index_select(0, indices[words.device]).to(self.device) for words in self._words(pool)]
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
     @torch.inference_mode()
     def write(self, pool: Pool, blocks: Sequence[int], rows: Tensor) -> None:
         """The inverse of `read`."""
-        index, planes = upload(blocks, torch.int64, self.device), self._words(pool)
+        indices, planes = {home: upload(blocks, torch.int64, home) for home in self.shares}, self._words(pool)
         for words, part in zip(planes, rows.split([words.shape[1] for words in planes], 1), strict=True):
-            words.index_copy_(0, index, part)
+            words.index_copy_(0, indices[words.device], part.to(words.device))
 
     def _words(self, pool: Pool) -> list[Tensor]:
         return [buffer.tensor.flatten(1).view(torch.int32) for buffer in self._buffers[pool]]
 
     def _buffer(self, pool: Pool, empty: Tensor) -> Buffer:
-        if not self.granule or (pool == "pages" and self.fixed_pages):
+        if not virtual_memory.granularity(empty.device) or (pool == "pages" and self.fixed_pages):
             return CopiedBuffer(empty)
-        total = torch.cuda.get_device_properties(self.device).total_memory
-        return MappedBuffer(empty, min(ceil_div(total, self.block_bytes[pool]), MAX_BLOCKS))
+        total = torch.cuda.get_device_properties(empty.device).total_memory / self.shares[empty.device]
+        return MappedBuffer(empty, min(ceil_div(int(total), self.block_bytes[pool]), MAX_BLOCKS))
 
     def _caches_in(self, pool: Pool) -> list[Cache]:
         return [cache for cache in self.paged.values() if pool == ("window" if cache.slides else "pages")]
@@ -153,10 +172,10 @@ class CacheMemory:
             planes = (buffer.tensor[:rows] for buffer in buffers)
             for cache in self._caches_in(pool):
                 cache.take_planes(planes)
-        states = self._buffers.get("states", [])
-        parts = (part for buffer in states for part in buffer.tensor.split_with_sizes(self._state_sizes, 1))
+        states = zip(self._buffers.get("states", []), self._state_sizes.items(), strict=True)
+        parts = {home: iter(buffer.tensor.split_with_sizes(sizes, 1)) for buffer, (home, sizes) in states}
         self.of_layers = [
-            [next(parts)[:, : prod(shape)].unflatten(1, shape) for shape in spec.shapes]
+            [next(parts[self._devices[layer]])[:, : prod(shape)].unflatten(1, shape) for shape in spec.shapes]
             if isinstance(spec, RecurrentState)
             else self.paged[spec.layer if isinstance(spec, SharedKV) else layer]
             for layer, spec in enumerate(self._specs)
@@ -175,6 +194,10 @@ def step_tokens(specs: Sequence[CacheSpec], format: CacheFormat, limits: Limits)
     needed = sum(format.page_bytes(spec) * min(spec.window or limits.context, limits.context, 2**15) for spec in paged)
     affordable = int(_CHUNK_SHARE * needed / sliding) // 256 * 256 if sliding else limits.step_tokens
     return min(limits.step_tokens, max(_LEAST_STEP, affordable))
+
+
+def _share(planes: Sequence[Tensor], device: torch.device) -> float:
+    return sum(row_bytes(plane) for plane in planes if plane.device == device) / max(sum(map(row_bytes, planes)), 1)
 
 
 def _slides(spec: PagedKV, limits: Limits) -> bool:

@@ -10,7 +10,6 @@ from tilewave.engine.kv_cache.block_pool import BlockPool
 from tilewave.engine.kv_cache.budget import Budget
 from tilewave.engine.kv_cache.host_cache import HostCache
 from tilewave.engine.kv_cache.memory import MAX_BLOCKS, CacheMemory, Pool
-from tilewave.runtime import memory
 
 _SPARE_BYTES = 2**27  # that growing leaves, when another program has taken memory that the budget counted on
 
@@ -70,8 +69,8 @@ class Pools:
         if not caches.block_bytes[name]:
             return MAX_BLOCKS
         left = self._budget.total - caches.nbytes
-        if (free := memory.unreserved(caches.device)) is not None:
-            left = min(left, free - caches.copying_bytes(name) - _SPARE_BYTES)
+        if (free := caches.free_bytes(caches.copying_bytes(name) + _SPARE_BYTES)) is not None:
+            left = min(left, free)
         return min(caches.sizes[name] + max(left, 0) // caches.block_bytes[name], MAX_BLOCKS)
 
     def _shrink(self, name: Pool, size: int) -> None:
