@@ -65,7 +65,7 @@ class Checkpoint(ABC):
         return self.tensors.get(name)
 
     def scale(self, name: str) -> torch.Tensor | None:
-        """What a weight's stored values are multiplied by, on the host: one factor, or one for each of a stack."""
+        """What a weight's stored values are multiplied by, on the host: [1 or a stack's matrices, 1 or their rows]."""
         return None
 
     def rope(self, head_size: int, length: int, gguf: GgufRope, layer_type: str | None) -> Rope:

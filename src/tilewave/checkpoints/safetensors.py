@@ -5,6 +5,7 @@ Only JSON, text and safetensors files are fetched or opened, so no code or pickl
 
 import json
 import re
+import warnings
 from collections.abc import Mapping
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,11 +14,13 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from tilewave.checkpoints import quantized
 from tilewave.checkpoints.checkpoint import Checkpoint, TensorInfo
 from tilewave.checkpoints.hub import Repository
+from tilewave.checkpoints.quantized.stored import Files, Weight
 from tilewave.checkpoints.tokenizer import Tokenizer
-from tilewave.errors import ModelError
-from tilewave.formats.qtensor import QTensor, Stored
+from tilewave.errors import FallbackWarning, ModelError
+from tilewave.formats.qtensor import Stored
 from tilewave.formats.table import named
 
 MAX_JSON_BYTES = 2**26
@@ -54,9 +57,9 @@ class SafetensorsCheckpoint(Checkpoint):
         self._end_tokens = self.settings.get("eos_token_id")
         self._names: Mapping[str, str] = {}
         self._text_only = False
-        quantization = self.settings.get("quantization_config")
-        if quantization and not (isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4"):
-            raise ModelError("the weights are quantized; tilewave reads float16, bfloat16, float32 and MXFP4 weights")
+        if quantization := self.settings.get("quantization_config"):
+            quantized.check(quantization)
+        self._quantization = quantization
 
     def keep_text_part(self, model_type: str) -> None:
         """From here on it is the language model of a multimodal checkpoint, without the parts for images and sound."""
@@ -114,54 +117,57 @@ class SafetensorsCheckpoint(Checkpoint):
         return homes
 
     @cached_property
+    def _files(self) -> Files:
+        return Files(self._homes, mmap=self._mmap)
+
+    @cached_property
+    def _quantized(self) -> dict[str, Weight]:
+        with self.reading_settings():
+            weights = {weight.name: weight for weight in quantized.weights(self._files, self._quantization)}
+        if reasons := dict.fromkeys(weight.unpacked_for for weight in weights.values() if weight.unpacked_for):
+            message = f"weights with {' or '.join(reasons)} are unpacked, and take as much memory as unquantized ones"
+            warnings.warn(message, FallbackWarning, stacklevel=1)
+        return weights
+
+    @property
+    def has_weight_scales(self) -> bool:  # type: ignore[override]
+        return bool(self._quantization) and any(weight.scale for weight in self._quantized.values())
+
+    @cached_property
     def _stored_names(self) -> dict[str, str]:
-        """MXFP4 weights are two tensors, NAME_blocks and NAME_scales. The first stands for both."""
+        """A quantized weight is several tensors, and goes by the name that it would have unquantized."""
         names: dict[str, str] = {}
-        for stored in self._homes:
+        parts = {part for weight in self._quantized.values() for part in weight.parts}
+        for stored in (*(name for name in self._homes if name not in parts), *self._quantized):
             if self._text_only and _OTHER_PARTS.match(stored):
                 continue
-            if stored.endswith("_scales") and self._is_mxfp4(stored.removesuffix("_scales") + "_blocks"):
+            if self._quantization and quantized.ACTIVATION_SCALES.search(stored):
                 continue
-            name = stored.removesuffix("_blocks") if self._is_mxfp4(stored) else stored
-            if self._text_only:
-                name = _TEXT_PART.sub("" if "lm_head" in name else "model.", name)
+            name = _TEXT_PART.sub("" if "lm_head" in stored else "model.", stored) if self._text_only else stored
             for old, new in self._names.items():
                 name = f".{name}.".replace(f".{old}.", f".{new}.")[1:-1]
-            if names.setdefault(name, stored) != stored:
+            if name in names:
                 raise ModelError(f"{self.description} has two tensors for one weight: {names[name]} and {stored}")
+            names[name] = stored
         return names
-
-    def _header(self, stored: str) -> tuple[str, list[int]]:
-        header = self._homes[stored].get_slice(stored)
-        return header.get_dtype(), header.get_shape()
-
-    def _is_mxfp4(self, stored: str) -> bool:
-        if not stored.endswith("_blocks") or not {stored, _scales_of(stored)} <= self._homes.keys():
-            return False
-        stored_as, shape = self._header(_scales_of(stored))
-        return stored_as == "U8" and len(shape) > 1 and self._header(stored) == ("U8", [*shape, 16])
 
     @cached_property
     def tensors(self) -> dict[str, TensorInfo]:
-        tensors = {}
-        for name, stored in self._stored_names.items():
-            stored_as, shape = self._header(stored)
-            if self._is_mxfp4(stored):
-                tensors[name] = TensorInfo([*shape[:-2], 32 * shape[-2]], named("mxfp4"))
-            else:
-                tensors[name] = TensorInfo(shape, named(stored_as) if stored_as in _WEIGHT_TYPES else None)
-        return tensors
+        def info(stored: str) -> TensorInfo:
+            if weight := self._quantized.get(stored):
+                return TensorInfo(weight.shape, weight.format)
+            kind = self._files.kind(stored)
+            return TensorInfo(self._files.shape(stored), named(kind) if kind in _WEIGHT_TYPES else None)
+
+        return {name: info(stored) for name, stored in self._stored_names.items()}
 
     def read(self, name: str, device: torch.device) -> Stored:
         stored = self._stored_names[name]
-        values = self._homes[stored].get_tensor(stored).to(device, copy=not self._mmap)
-        if not self._is_mxfp4(stored):
-            return values
-        # Here a byte holds two neighbours, and in ggml values j and j + 16.
-        codes = torch.stack([values & 15, values >> 4], -1).flatten(-2)
-        scales = self._homes[_scales_of(stored)].get_tensor(_scales_of(stored)).to(device)
-        blocks = torch.cat([scales[..., None], codes[..., :16] | codes[..., 16:] << 4], -1)
-        return QTensor.from_ggml(blocks, "mxfp4", self.tensors[name].shape)
+        return self._quantized[stored].read(device) if stored in self._quantized else self._files.read(stored, device)
+
+    def scale(self, name: str) -> torch.Tensor | None:
+        weight = self._quantized.get(self._stored_names.get(name, ""))
+        return weight.scale() if weight and weight.scale else None
 
     def tokenizer(self) -> Tokenizer:
         generation, build = self.read_json("generation_config.json", required=False), None
@@ -174,10 +180,6 @@ class SafetensorsCheckpoint(Checkpoint):
             sampling["temperature"] = 0.0
         suppressed = generation.get("suppress_tokens")
         return Tokenizer(self.description, build, ends, sampling=sampling, suppressed_tokens=suppressed)
-
-
-def _scales_of(blocks: str) -> str:
-    return blocks.removesuffix("_blocks") + "_scales"
 
 
 def _load_tokenizer(folder: Path, processors_template: Any) -> Any:

@@ -123,8 +123,8 @@ class WeightLoader:
         scales = {name: scale for name in packed if (scale := self.checkpoint.scale(self._prefix + name)) is not None}
         if not scales:
             return matrices, None
-        ones = torch.ones(1, device="cpu")
-        by_row = [scales.get(name, ones)[:, None].expand(stacked or 1, count) for name, count in rows.items()]
+        ones = torch.ones(1, 1, device="cpu")
+        by_row = [scales.get(name, ones).expand(stacked or 1, count) for name, count in rows.items()]
         return matrices, torch.cat(by_row, 1).reshape(*leading, -1).to(self.device)
 
     @property
@@ -227,7 +227,9 @@ class WeightLoader:
     def _values(self, name: str, dtype: torch.dtype) -> Tensor:
         stored, scale = self._read_stored(self._prefix + name), self.checkpoint.scale(self._prefix + name)
         if scale is not None:
-            factors = scale.to(stored.device).view(-1, *[1] * (len(stored.shape) - 1))
+            factors = (
+                scale.to(stored.device)[..., None] if len(stored.shape) == 3 else scale.to(stored.device).view(-1, 1)
+            )
             stored = values_of(stored, torch.float32) * factors
         is_mapped = isinstance(stored, Tensor) and stored.is_cpu and stored.dtype == dtype
         return values_of(stored, dtype).to(self.device, copy=is_mapped)

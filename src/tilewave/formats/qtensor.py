@@ -191,6 +191,18 @@ def over_blocks(raw: Tensor, format: Format, shape: Sequence[int]) -> QTensor:
     return QTensor(format, {"raw": raw.view(*shape[:-1], format.nbytes(shape[-1]))})
 
 
+def from_codes(codes: Tensor, scales: Tensor, format: Format) -> QTensor:
+    """From a uint8 code for each value, and the bytes that begin each block, as a tensor of any type."""
+    by_block = codes.reshape(-1, format.block)
+    raw, leading = by_block.new_empty(len(by_block), format.size), scales.contiguous().view(torch.uint8)
+    raw[:, : leading.numel() // len(raw)] = leading.view(len(raw), -1)
+    assert format.low
+    format.low.write(raw, by_block)
+    if format.high:
+        format.high.write(raw, by_block >> format.low.width)
+    return QTensor.from_ggml(raw, format.name, codes.shape)
+
+
 def laid_out(tensor: Any, *, is_raw: bool) -> Any:
     """A QTensor in ggml's blocks or in planes, which is copied if it is not. Anything else is left as it is."""
     if type(tensor) is not QTensor or not tensor._format.fused or ("raw" in tensor._planes) == is_raw:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tilewave.checkpoints.checkpoint import Checkpoint
 from tilewave.checkpoints.weights import WeightLoader
+from tilewave.errors import ModelError
 from tilewave.formats.qtensor import Stored, each_plane
 from tilewave.layers.config import Config
 from tilewave.layers.mlp import Mlp
@@ -96,8 +97,11 @@ class Experts:
         gate = self.gate if len(self.gate_up) == 1 and self.gate_up[0].scales is None else None
         halves = [self._project(x, stack, experts, gate, grouping) for stack in self.gate_up]
         inner = halves[0] if gate else gated(torch.cat(halves, 2), self.gate).to(x.dtype)
-        if self.down.scales is not None:  # which are the same for all of an expert's outputs
-            inner = (inner * self.down.scales[:, :1][experts]).to(x.dtype)
+        if self.down.scales is not None:
+            products = self._project(inner, self.down, experts, None, grouping)
+            terms = products if shared is None else torch.cat([products, shared[:, None]], 1)
+            mixed = (terms * routing_weights[..., None]).sum(1)
+            return (mixed if residual is None else mixed + residual).to(x.dtype)
         mixing = {"routing_weights": routing_weights, "shared": shared, "residual": residual}
         return self.down(inner, experts, **mixing, grouping=grouping)
 
@@ -105,7 +109,7 @@ class Experts:
         if stack.scales is None:
             return stack(x, experts, gate=gate, grouping=grouping)
         sums = stack._replace(bias=None)(x, experts, grouping=grouping) * stack.scales[experts]
-        return sums if stack.bias is None else sums + stack.bias[experts]
+        return sums if stack.bias is None else sums + stack.bias[experts] * (experts >= 0)[..., None]
 
 
 def load_stacks(weights: WeightLoader, count: int, outputs: dict[str, int], inputs: int) -> list[Stack]:
@@ -114,10 +118,11 @@ def load_stacks(weights: WeightLoader, count: int, outputs: dict[str, int], inpu
     stored, scales, biases = weights.info(first), None, None
     if weights.has(f"0.{first}.weight"):
         apart = {f"{expert}.{name}.weight": rows for expert in range(count) for name, rows in outputs.items()}
-        stacks = [
-            each_plane(whole, lambda plane: plane.unflatten(0, (count, -1)))
-            for whole in weights.joining().matrices(apart, inputs)
-        ]
+        whole, scales = weights.joining().scaled_matrices(apart, inputs)
+        if len(whole) > 1:
+            raise ModelError(f"a layer's experts in {weights.checkpoint.description} are not all quantized alike")
+        stacks = [each_plane(whole[0], lambda plane: plane.unflatten(0, (count, -1)))]
+        scales = None if scales is None else scales.view(count, -1)
     elif stored and stored.shape == [count, inputs, size] != [count, size, inputs] and len(outputs) == 1:
         stacks = [weights.tensor(first, count, inputs, size).mT.contiguous()]
     else:

@@ -113,7 +113,9 @@ class GgufCheckpoint(Checkpoint):
         return {name: TensorInfo(self._entries[name].shape, self._entries[name].format) for name in weights}
 
     def scale(self, name: str) -> torch.Tensor | None:
-        return self.read(name + _SCALE, torch.device("cpu")).dequantize() if name + _SCALE in self._entries else None
+        if name + _SCALE not in self._entries:
+            return None
+        return self.read(name + _SCALE, torch.device("cpu")).dequantize()[:, None]
 
     def read(self, name: str, device: torch.device) -> QTensor:
         entry = self._entries[name]
