@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import warnings
 from pathlib import Path
 
@@ -24,7 +25,7 @@ HELD_AS = {
     "w4a16": "q4_0 q5_0",
     "nvfp4": "nvfp4",
     "fp8": "f32",
-    "gptq-actorder": "f32",
+    "gptq-actorder": "q4_0 q5_0",
 }
 FOLDERS = [f"{model}-{scheme}" for model in ("qwen3", "qwen3moe") for scheme in HELD_AS]
 NAME = "model.layers.0.mlp.down_proj"
@@ -64,6 +65,35 @@ def test_weights_stay_packed_or_a_warning_says_why_not(folder):
     assert held in HELD_AS[folder.partition("-")[2]].split() + ["f8_e4m3"] * folder.endswith("fp8")
     unpacks = any(info.format.name == "f32" and "proj.weight" in name for name, info in tensors.items())
     assert any("are unpacked" in str(one.message) for one in caught) == unpacks
+
+
+def changed_copy(name, folder, change):
+    shutil.copytree(ROOT / name, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    stored = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    change(stored)
+    save_file(stored, folder / "model.safetensors")
+    return folder
+
+
+@needs_folders
+def test_joined_matrices_whose_orders_differ_are_unpacked(tmp_path):
+    def swap_two_groups(stored):
+        module = "model.layers.0.self_attn.k_proj"
+        stored[f"{module}.g_idx"] = 1 - stored[f"{module}.g_idx"]
+        for part in ("scales", "qzeros"):
+            stored[f"{module}.{part}"] = stored[f"{module}.{part}"].flip(0)
+
+    folder = changed_copy("qwen3-gptq-actorder", tmp_path, swap_two_groups)
+    with pytest.warns(FallbackWarning, match="in different orders"):
+        tw.load(folder)
+    assert max(errors_of(folder, dtype="float32")) < 1e-8
+
+
+@needs_folders
+def test_groups_of_unequal_size_are_refused(tmp_path):
+    folder = changed_copy("qwen3-gptq-actorder", tmp_path, lambda stored: stored[f"{NAME}.g_idx"][:9].fill_(77))
+    with pytest.raises(tw.TilewaveError, match="each of the 4 groups as many inputs"):
+        tw.load(folder)
 
 
 def quantized_folder(folder, settings, **tensors):

@@ -69,6 +69,15 @@ def test_every_placement(path, name, placed):
         assert 0 < decoder.host_weights.hit_rate < 0.6
 
 
+@pytest.mark.skipif(not ROOT.with_name("models-2").is_dir(), reason="needs models-2 beside TILEWAVE_MODELS")
+@pytest.mark.parametrize("name", ["a cache of one", "all layers"])
+@pytest.mark.parametrize("scheme", ["awq", "nvfp4", "gptq-actorder"])
+def test_quantized_safetensors(scheme, name, placed):
+    folder = ROOT.with_name("models-2") / f"qwen3moe-{scheme}"
+    model, (tokens, want) = placed(folder, PLACEMENTS[name]), expected_of(folder / "config.json")
+    assert nmse(fed(engine_of(model), [tokens], prompts=[len(tokens) - 6])[0], want) < 1e-8
+
+
 def test_on_tritons_kernels(placed):
     model, (tokens, want) = placed(GPT_OSS, Placement(1, 2, 3), backend="triton"), expected_of(GPT_OSS)
     (got,) = fed(engine_of(model, step_tokens=32, pads=True), [tokens[:36]], prompts=[30])

@@ -68,6 +68,10 @@ class Checkpoint(ABC):
         """What a weight's stored values are multiplied by, on the host: [1 or a stack's matrices, 1 or their rows]."""
         return None
 
+    def input_order(self, name: str) -> torch.Tensor | None:
+        """The input that each stored column of a matrix belongs to, on the host, if they are not in order."""
+        return None
+
     def rope(self, head_size: int, length: int, gguf: GgufRope, layer_type: str | None) -> Rope:
         """The rotary embedding at `length` tokens. In text, all axes of a position are equal, so it has one."""
         settings = {**self.assumed, **self.settings, "head_dim": head_size}

@@ -169,6 +169,10 @@ class SafetensorsCheckpoint(Checkpoint):
         weight = self._quantized.get(self._stored_names.get(name, ""))
         return weight.scale() if weight and weight.scale else None
 
+    def input_order(self, name: str) -> torch.Tensor | None:
+        weight = self._quantized.get(self._stored_names.get(name, ""))
+        return weight.input_order() if weight and weight.input_order else None
+
     def tokenizer(self) -> Tokenizer:
         generation, build = self.read_json("generation_config.json", required=False), None
         if any((self.folder / name).exists() for name in _VOCABULARIES):

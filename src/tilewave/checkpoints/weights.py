@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tilewave.checkpoints.checkpoint import Checkpoint, TensorInfo
-from tilewave.errors import IgnoredWarning, ModelError
+from tilewave.errors import FallbackWarning, IgnoredWarning, ModelError
 from tilewave.formats.codec import FLOAT_TYPES
 from tilewave.formats.qtensor import QTensor, Stored, laid_out, over_blocks, planes_of, values_of
 from tilewave.formats.table import Format
@@ -57,6 +57,7 @@ class WeightLoader:
         self._asked: dict[str, tuple[int, Format]] = {}  # each tensor's parameters and format
         self._skipped: list[str] = []
         self._unpacked: set[str] = set()  # those that cannot stay packed, whatever their format
+        self._reordered: set[str] = set()  # those whose layer puts its inputs in the order of their stored columns
 
     def __truediv__(self, name: str | int) -> Self:
         inner = copy(self)
@@ -103,6 +104,25 @@ class WeightLoader:
         )
         return self.scaled_matrices(rows, columns, stacked)[0]
 
+    def input_orders(self, groups: list[list[str]]) -> Tensor | None:
+        """For each group of matrices that read one input: the order in which they need it, as int32 [groups, inputs].
+
+        Unless this was asked first, matrices whose columns are stored out of order are unpacked.
+        """
+        names = [[self._prefix + name for name in group] for group in groups]
+        orders = [
+            [order for name in group if (order := self.checkpoint.input_order(name)) is not None] for group in names
+        ]
+        if self.layout == "values" or not any(orders):
+            return None
+        for group, own in zip(names, orders, strict=True):
+            if len(own) < len(group) or not all(torch.equal(order, own[0]) for order in own):
+                message = "matrices that read one input in different orders are unpacked, and take more memory"
+                warnings.warn(message, FallbackWarning, stacklevel=1)
+                return None
+        self._reordered.update(*names)
+        return torch.stack([own[0] for own in orders]).to(self.device)
+
     def scaled_matrices(
         self, rows: Mapping[str, int], columns: int, stacked: int = 0
     ) -> tuple[list[Stored], Tensor | None]:
@@ -114,6 +134,8 @@ class WeightLoader:
         shapes = {name: [*leading, count, columns] for name, count in rows.items()}
         for name, shape in shapes.items():
             self._check(name, shape)
+        plain = {self._prefix + name for name in rows} - self._reordered
+        self._unpacked.update(name for name in plain if self.checkpoint.input_order(name) is not None)
         runs: Iterator[tuple[Format | None, Iterator[str]]]
         runs = groupby(shapes, lambda name: self._kept_format(self._prefix + name))
         if not self._joins:
@@ -231,6 +253,8 @@ class WeightLoader:
                 scale.to(stored.device)[..., None] if len(stored.shape) == 3 else scale.to(stored.device).view(-1, 1)
             )
             stored = values_of(stored, torch.float32) * factors
+        if (order := self.checkpoint.input_order(self._prefix + name)) is not None:
+            stored = values_of(stored, torch.float32)[:, order.argsort().to(stored.device)]
         is_mapped = isinstance(stored, Tensor) and stored.is_cpu and stored.dtype == dtype
         return values_of(stored, dtype).to(self.device, copy=is_mapped)
 

@@ -64,9 +64,16 @@ class Stack(NamedTuple):
     bias: Tensor | None = None
     scales: Tensor | None = None  # [experts, outputs], where the file keeps a factor beside packed weights
     more: Stored | None = None  # further outputs, where weights stay in their file and so cannot be joined
+    order: Tensor | None = None  # [experts, inputs]: the input of each column, where those are in activation order
+
+    @property
+    def is_plain(self) -> bool:
+        return self.scales is None and self.order is None
 
     def __call__(self, x: Tensor, experts: Tensor, **fused: Any) -> Tensor:
         """Without the scales."""
+        if self.order is not None:
+            x = (x if x.ndim == 3 else x[:, None]).take_along_dim(self.order[experts].long(), 2)
         rounds = preferred().rounds_activations
         return project_experts(x, self.weight, experts, self.bias, more=self.more, rounds=rounds, **fused)
 
@@ -94,7 +101,7 @@ class Experts:
         residual: Tensor | None = None,
     ) -> Tensor:
         grouping: Tensors = {}
-        gate = self.gate if len(self.gate_up) == 1 and self.gate_up[0].scales is None else None
+        gate = self.gate if len(self.gate_up) == 1 and self.gate_up[0].is_plain else None
         halves = [self._project(x, stack, experts, gate, grouping) for stack in self.gate_up]
         inner = halves[0] if gate else gated(torch.cat(halves, 2), self.gate).to(x.dtype)
         if self.down.scales is not None:
@@ -115,9 +122,10 @@ class Experts:
 def load_stacks(weights: WeightLoader, count: int, outputs: dict[str, int], inputs: int) -> list[Stack]:
     """A file may hold each expert's matrices apart, or stacked, or stacked and transposed."""
     first, size = next(iter(outputs.items()))
-    stored, scales, biases = weights.info(first), None, None
+    stored, scales, biases, order = weights.info(first), None, None, None
     if weights.has(f"0.{first}.weight"):
         apart = {f"{expert}.{name}.weight": rows for expert in range(count) for name, rows in outputs.items()}
+        order = weights.input_orders([[f"{expert}.{name}.weight" for name in outputs] for expert in range(count)])
         whole, scales = weights.joining().scaled_matrices(apart, inputs)
         if len(whole) > 1:
             raise ModelError(f"a layer's experts in {weights.checkpoint.description} are not all quantized alike")
@@ -133,7 +141,7 @@ def load_stacks(weights: WeightLoader, count: int, outputs: dict[str, int], inpu
         return [Stack(stacks[0], biases, scales, stacks[1])]
     sizes = [stack.shape[1] for stack in stacks]
     parts = ([None] * len(sizes) if joined is None else joined.split(sizes, 1) for joined in (biases, scales))
-    return list(map(Stack, stacks, *parts))
+    return [stack._replace(order=order) for stack in map(Stack, stacks, *parts)]
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from tilewave.layers.norm import Normed
 from tilewave.ops.linear import project
 from tilewave.ops.linear.eager import gated
 from tilewave.ops.linear.problem import Gate
+from tilewave.ops.norm import rms_norm
 from tilewave.runtime.preference import preferred
 
 
@@ -21,17 +22,22 @@ class Linear:
     weights: list[Stored]  # whose rows follow one another; several if their formats differ
     bias: Tensor | None
     scales: Tensor | None = None  # of each output, where the file keeps a factor beside packed weights
+    order: Tensor | None = None  # the input of each column, where the file has them in activation order
 
     @classmethod
     def load(cls, weights: WeightLoader, outputs: Mapping[str, int], inputs: int, *, bias: bool = False) -> Self:
         """One matmul for all the named modules. It has a bias if `bias` demands one, or the checkpoint holds one."""
-        matrices, scales = weights.scaled_matrices({f"{name}.weight": size for name, size in outputs.items()}, inputs)
+        rows = {f"{name}.weight": size for name, size in outputs.items()}
+        orders = weights.input_orders([list(rows)])
+        matrices, scales = weights.scaled_matrices(rows, inputs)
         biases = {f"{name}.bias": size for name, size in outputs.items()}
         biased = bias or any(map(weights.has, biases))
-        return cls(matrices, weights.vector(biases) if biased else None, scales)
+        return cls(matrices, weights.vector(biases) if biased else None, scales, None if orders is None else orders[0])
 
     def __call__(self, x: Tensor | Normed, *, gate: Gate | None = None, residual: Tensor | None = None) -> Tensor:
         """[T, inputs] -> [T, outputs]. With a `gate`: the outputs' first half, activated, times their second half."""
+        if self.order is not None:
+            x = (rms_norm(*x) if isinstance(x, Normed) else x).index_select(1, self.order)
         x, norm, epsilon = x if isinstance(x, Normed) else (x, None, 0.0)
         multiply = partial(project, norm=norm, epsilon=epsilon, rounds=preferred().rounds_activations)
         if self.scales is not None:

@@ -192,10 +192,10 @@ def _routed(module: Experts, experts: Tensor, routing_weights: Tensor, x: Tensor
 
 
 def _has_only_kernels(module: Linear | Experts) -> bool:
-    """Scales beside weights, and a gate over two stacks, take ops of PyTorch's that the CPU's server cannot call."""
+    """Scales, reordered inputs and a gate over two stacks take ops of PyTorch's that the CPU's server cannot call."""
     if isinstance(module, Linear):
-        return module.scales is None
-    return len(module.gate_up) == 1 and module.gate_up[0].scales is None and module.down.scales is None
+        return module.scales is None and module.order is None
+    return len(module.gate_up) == 1 and module.gate_up[0].is_plain and module.down.is_plain
 
 
 def _token_bytes(module: Linear | Experts) -> int:

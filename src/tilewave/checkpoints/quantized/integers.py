@@ -1,7 +1,7 @@
 """Weights of 4 or 8 bits in integers, where each group of a row's inputs has a scale and perhaps a zero point."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -30,7 +30,7 @@ class Scheme(NamedTuple):
     bits: int
     groups: int
     is_symmetric: bool
-    is_reordered: bool = False
+    group_list: str | None = None  # the tensor with each input's group, if those are in activation order
 
 
 def awq(files: Files, settings: Mapping[str, Any]) -> Iterator[Weight]:
@@ -46,7 +46,7 @@ def awq(files: Files, settings: Mapping[str, Any]) -> Iterator[Weight]:
         files.expect(scales, groups, 8 * words)
         files.expect(zeros, groups, words)
         scheme = Scheme([8 * words, inputs], 4, groups, False)
-        yield _weight(module, parts, scheme, partial(read, codes, scales, zeros))
+        yield _weight(files, module, parts, scheme, partial(read, codes, scales, zeros))
 
 
 def gptq(files: Files, settings: Mapping[str, Any]) -> Iterator[Weight]:
@@ -67,8 +67,9 @@ def gptq(files: Files, settings: Mapping[str, Any]) -> Iterator[Weight]:
         files.expect(zeros, groups, outputs * bits // 32)
         if order in files:
             files.expect(order, words * 32 // bits)
-        scheme = Scheme([outputs, words * 32 // bits], bits, groups, bool(settings.get("sym", True)), is_reordered)
-        yield _weight(module, parts, scheme, partial(read, bits, codes, scales, zeros, order))
+        is_symmetric, listed = bool(settings.get("sym", True)), order if is_reordered else None
+        scheme = Scheme([outputs, words * 32 // bits], bits, groups, is_symmetric, listed)
+        yield _weight(files, module, parts, scheme, partial(read, bits, codes, scales, zeros, order))
 
 
 def compressed(files: Files, settings: Mapping[str, Any]) -> Iterator[Weight]:
@@ -97,8 +98,8 @@ def compressed(files: Files, settings: Mapping[str, Any]) -> Iterator[Weight]:
                 files.expect(scales, shape[0], groups)
             if zeros in files:
                 files.expect(zeros, shape[0] if files.kind(zeros) == "I8" else ceil_div(shape[0] * bits, 32), groups)
-            scheme = Scheme(shape, bits, groups, zeros not in files, order in files)
-            yield _weight(module, parts, scheme, partial(read, scheme, codes, scales, zeros, order))
+            scheme = Scheme(shape, bits, groups, zeros not in files, order if order in files else None)
+            yield _weight(files, module, parts, scheme, partial(read, scheme, codes, scales, zeros, order))
 
 
 def _bits(name: str, words: int, numbers: int) -> int:
@@ -108,13 +109,14 @@ def _bits(name: str, words: int, numbers: int) -> int:
     raise ModelError(f"{name} has about {32 * words / max(numbers, 1):.0f} bits a weight; tilewave reads 4 and 8")
 
 
-def _weight(module: str, parts: tuple[str, ...], scheme: Scheme, read: Callable[[torch.device], Integers]) -> Weight:
+def _weight(
+    files: Files, module: str, parts: tuple[str, ...], scheme: Scheme, read: Callable[[torch.device], Integers]
+) -> Weight:
     """With a zero point of its own, a code of 4 bits is held as its difference from that, which takes 5."""
     inputs, name = scheme.shape[1], f"{module}.weight"
     if not scheme.groups or inputs % scheme.groups:
         raise ModelError(f"{name} has {inputs} inputs, which are no multiple of its {scheme.groups} groups")
     obstacles = {
-        "groups in activation order": scheme.is_reordered and scheme.groups > 1,
         "groups that are no multiple of 32": inputs // scheme.groups % 32 > 0,
         "8 bits with zero points": scheme.bits == 8 and not scheme.is_symmetric,
     }
@@ -123,7 +125,22 @@ def _weight(module: str, parts: tuple[str, ...], scheme: Scheme, read: Callable[
             name, parts, scheme.shape, named("f32"), lambda device: _values(read(device)), unpacked_for=obstacle
         )
     format = named("q8_0" if scheme.bits == 8 else "q4_0" if scheme.is_symmetric else "q5_0")
-    return Weight(name, parts, scheme.shape, format, lambda device: _packed(name, read(device), format))
+    if not scheme.group_list or scheme.groups == 1:
+        return Weight(name, parts, scheme.shape, format, lambda device: _packed(name, read(device), format))
+    order = cache(partial(_order_by_group, files, files.expect(scheme.group_list, inputs), scheme.groups))
+
+    def read_in_order(device: torch.device) -> Stored:
+        codes, scales, zeros, _ = read(device)
+        return _packed(name, Integers(codes[:, order().to(device)], scales, zeros), format)
+
+    return Weight(name, parts, scheme.shape, format, read_in_order, input_order=order)
+
+
+def _order_by_group(files: Files, name: str, count: int) -> Tensor:
+    groups, order = files.read(name, torch.device("cpu")).long().sort(stable=True)
+    if not torch.equal(groups, torch.arange(len(groups), device="cpu") // (len(groups) // count)):
+        raise ModelError(f"{name} must give each of the {count} groups as many inputs")
+    return order.int()
 
 
 def _in_order(integers: Integers) -> Tensor:

@@ -58,6 +58,7 @@ class Weight:
     format: Format
     read: Callable[[torch.device], Stored]
     scale: Callable[[], Tensor] | None = None  # as `Checkpoint.scale` gives it
+    input_order: Callable[[], Tensor] | None = None  # as `Checkpoint.input_order` gives it
     unpacked_for: str = ""  # what no packed format can hold, if it is read as float32
 
 
