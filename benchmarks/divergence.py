@@ -9,7 +9,7 @@ CHUNK, CHUNKS = 512, 4
 
 if __name__ == "__main__":
     name, text = sys.argv[1:]
-    exact = tw.load(name, device="cpu", context=CHUNK)
+    exact = tw.load(name, device="cpu", dtype="float32", context=CHUNK)
     models = {
         label: tw.load(name, dtype="float16", context=CHUNK, step_tokens=step_tokens)
         for label, step_tokens in (("as a prompt", None), ("token by token", 1))
