@@ -37,7 +37,7 @@ def test_a_command_line_of_llama_cli(thinker):
     [
         ("run", "-sm none", "No such option: -sm"),
         ("bench", "-mg=0", "No such option: -mg"),
-        ("serve", "-ts 1,1", "No such option: -ts"),
+        ("serve", "-ts half", "-ts is 'half'"),
         ("run", "-fa off", "'off' is not one of"),
         ("run", "-lm mlock", "'mlock' is not one of"),
         ("run", "-ngl most", "all, auto or a count"),
