@@ -249,10 +249,8 @@ class WeightLoader:
     def _values(self, name: str, dtype: torch.dtype) -> Tensor:
         stored, scale = self._read_stored(self._prefix + name), self.checkpoint.scale(self._prefix + name)
         if scale is not None:
-            factors = (
-                scale.to(stored.device)[..., None] if len(stored.shape) == 3 else scale.to(stored.device).view(-1, 1)
-            )
-            stored = values_of(stored, torch.float32) * factors
+            factors = scale[..., None] if len(stored.shape) == 3 else scale.view(-1, 1)
+            stored = values_of(stored, torch.float32) * factors.to(stored.device)
         if (order := self.checkpoint.input_order(self._prefix + name)) is not None:
             stored = values_of(stored, torch.float32)[:, order.argsort().to(stored.device)]
         is_mapped = isinstance(stored, Tensor) and stored.is_cpu and stored.dtype == dtype

@@ -17,6 +17,7 @@ from tilewave.formats.qtensor import QTensor, laid_out, planes_of
 from tilewave.runtime import templates
 from tilewave.runtime.arguments import debugging
 from tilewave.runtime.backends import Backend, Place, Report, check_backend
+from tilewave.runtime.context import setting
 from tilewave.runtime.launch import Plan
 from tilewave.runtime.preference import preferred
 from tilewave.runtime.templates import Run
@@ -266,18 +267,9 @@ class _StandIn(NamedTuple):
 _diverted: ContextVar[DryRun | _StandIn | None] = ContextVar("diverted", default=None)
 
 
-@contextmanager
-def _diverting(to: DryRun | _StandIn) -> Iterator[None]:
-    token = _diverted.set(to)
-    try:
-        yield
-    finally:
-        _diverted.reset(token)
-
-
 def standing_in(target: Target, run: Callable[[Plan, Tensors], None]) -> AbstractContextManager[None]:
     """In this block an op is planned for an absent GPU, and `run` carries out the plan."""
-    return _diverting(_StandIn(target, run))
+    return setting(_diverted, _StandIn(target, run))
 
 
 @contextmanager
@@ -285,7 +277,7 @@ def dry_run(target: Target | None) -> Iterator[list[Report]]:
     """In this block an op runs nothing. It adds its report to the list, and gives results on the meta device."""
     outer = _diverted.get()
     dry = DryRun(target or (outer.target if outer else None), [], {})
-    with _diverting(dry):
+    with setting(_diverted, dry):
         yield dry.reports
 
 
@@ -296,7 +288,7 @@ def check_call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> No
     """Raise what the call would, and run nothing. A layout that has passed before is not planned again."""
     if len(_checked.results) >= _REMEMBERED_LAYOUTS:
         del _checked.results[next(iter(_checked.results))]
-    with _diverting(_checked):
+    with setting(_diverted, _checked):
         function(*args, **kwargs)
     _checked.reports.clear()
 

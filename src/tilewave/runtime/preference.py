@@ -1,9 +1,10 @@
 """How a model's ops are to run. Its runner sets that once for a step, so no layer has to pass it on."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import NamedTuple
+
+from tilewave.runtime.context import setting
 
 
 class Preference(NamedTuple):
@@ -16,10 +17,5 @@ _current: ContextVar[Preference] = ContextVar("preference", default=_NONE)
 preferred = _current.get
 
 
-@contextmanager
-def preferring(preference: Preference) -> Iterator[None]:
-    token = _current.set(preference)
-    try:
-        yield
-    finally:
-        _current.reset(token)
+def preferring(preference: Preference) -> AbstractContextManager[None]:
+    return setting(_current, preference)

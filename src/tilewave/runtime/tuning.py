@@ -7,7 +7,7 @@ import json
 import os
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import asdict, replace
 from functools import cache
@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 from platformdirs import user_config_dir
 
 from tilewave.errors import IgnoredWarning
+from tilewave.runtime.context import setting
 from tilewave.target import Target
 
 FORMAT = {"format": "tilewave-tiles", "version": 1}
@@ -70,21 +71,13 @@ def tuned(target: Target, slot: str, tile: T) -> T:
 def watching() -> Iterator[dict[str, Asked]]:
     """Collects the slots that are asked for in the block."""
     asked: dict[str, Asked] = {}
-    token = _watchers.set((*_watchers.get(), asked))
-    try:
+    with setting(_watchers, (*_watchers.get(), asked)):
         yield asked
-    finally:
-        _watchers.reset(token)
 
 
-@contextmanager
-def trying(tiles: Mapping[str, Fields]) -> Iterator[None]:
+def trying(tiles: Mapping[str, Fields]) -> AbstractContextManager[None]:
     """Plans that are made in the block take these tiles in place of the file's."""
-    token = _on_trial.set(tiles)
-    try:
-        yield
-    finally:
-        _on_trial.reset(token)
+    return setting(_on_trial, tiles)
 
 
 def path(target: Target) -> Path:

@@ -17,6 +17,7 @@ from tilewave.runtime.cpu import ir
 from tilewave.runtime.cpu.arrays import Array, Lanes, array_at, vectors
 from tilewave.runtime.cpu.ir import Integer, Value, Variable, each, fma
 from tilewave.runtime.cpu.tasks import Routine
+from tilewave.runtime.launch import ceil_div
 
 MOST_TOKENS, MOST_ROWS = 64, 256  # of one call
 SUMS_WIDTH = MOST_ROWS + 16  # a panel's last rows may not exist
@@ -96,7 +97,7 @@ def _add_product(total: Variable, weights: StoredPiece, x: StoredPiece, format: 
 def _one_token(layout: Layout, tail: int, rounds: bool, *arguments: Value) -> None:
     call, format = Call(*arguments), layout.format
     x, sums = call.x.load("ptr"), array_at(call.sums, SUMS_WIDTH)
-    ahead = -(-_AHEAD // format.nbytes(SPAN)) * SPAN  # in values
+    ahead = ceil_div(_AHEAD, format.nbytes(SPAN)) * SPAN  # in values
     for number in each(0, call.rows):
         row, total = call.row(layout, number), Variable(maths.zeros(ir.isa().lanes * (1 if rounds else 4)))
         if rounds:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, TypeAlias
 
+from tilewave.runtime.context import setting
 from tilewave.runtime.cpu.isa import Isa
 
 BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "half": 16, "float": 32, "double": 64, "ptr": 64}
@@ -36,11 +37,8 @@ _tracing: ContextVar[_Function] = ContextVar("tracing")
 def trace(symbol: str, isa: Isa, kinds: Sequence[str], body: Callable[..., None]) -> str:
     """A module with one function, whose parameters have these kinds."""
     function, parameters = _Function(isa), [Value(kind, 0, f"%p{index}") for index, kind in enumerate(kinds)]
-    token = _tracing.set(function)
-    try:
+    with setting(_tracing, function):
         body(*parameters)
-    finally:
-        _tracing.reset(token)
     attributes = 'nounwind "prefer-vector-width"="512" "probe-stack"="inline-asm" "no-builtins"'
     head = f'target triple = "{isa.triple}"\ndefine void @{symbol}({", ".join(map(str, parameters))}) {attributes} {{'
     return "\n".join([head, *function.allocations, *function.body, "ret void\n}", *function.globals.values()])

@@ -1,11 +1,12 @@
 """A run of ops on a CPU, kept so that it can be repeated on the same addresses, as a CUDA graph can."""
 
 from array import array
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
+from tilewave.runtime.context import setting
 from tilewave.runtime.cpu.isa import Isa
 
 
@@ -54,10 +55,5 @@ _current: ContextVar[Recording | None] = ContextVar("recording", default=None)
 current = _current.get
 
 
-@contextmanager
-def recording_into(recording: Recording | None) -> Iterator[None]:
-    token = _current.set(recording)
-    try:
-        yield
-    finally:
-        _current.reset(token)
+def recording_into(recording: Recording | None) -> AbstractContextManager[None]:
+    return setting(_current, recording)
