@@ -3,6 +3,7 @@
 import gc
 import os
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from support import DEVICE
 from tiny import engine_of, fed
 
 import tilewave as tw
+from tilewave.engine.core import Engine
 from tilewave.loading.blueprint import Blueprint
 from tilewave.loading.fitting import Fit
 from tilewave.offload import host_weights, placement
@@ -105,6 +107,28 @@ def test_batches_drafts_and_the_prefix_cache_give_the_same_tokens(options, place
     for _ in range(2):
         assert split.generate(prompts, max_new_tokens=12) == whole.generate(prompts, max_new_tokens=12)
     assert split.statistics.cached_tokens > 0
+
+
+def test_the_cache_of_experts_gives_way_to_the_kv_cache_and_comes_back(placed):
+    model = placed(GPT_OSS, Placement(0, 99, 1, is_elastic=True))
+    (tokens, want), runner = expected_of(GPT_OSS), model._runner
+    elastic, budget, caches = runner.decoder.elastic, runner.budget, runner.caches
+    most = elastic.nbytes
+    assert most > 0
+
+    for pool, size in budget.least.items():
+        caches.resize(pool, size)
+    runner.budget = replace(budget, total=caches.nbytes + most, idle=budget.least)
+    engine = Engine(runner)
+    assert elastic.nbytes == most
+    assert nmse(fed(engine, [tokens], prompts=[9])[0], want) < 1e-8
+    assert elastic.nbytes < most
+    assert elastic.nbytes + caches.nbytes <= runner.budget.total
+
+    engine.scheduler.cache.pools.give_back()
+    assert elastic.nbytes == 0
+    assert nmse(fed(engine, [tokens[:14]], prompts=[1])[0], want[:14]) < 1e-8
+    assert elastic.nbytes > 0
 
 
 def test_a_step_that_fails_while_the_cpu_works_leaves_the_model_usable(placed, monkeypatch):

@@ -29,14 +29,14 @@ def most_sequences(caches: CacheMemory, limits: Limits, vocabulary: int) -> int:
     return max(min(limits.sequences, _left(caches.device, limits, 0) // each), 1)
 
 
-def for_cache(caches: CacheMemory, limits: Limits, config: Config, taken: int, is_step_taken: bool) -> int:
-    """`taken` is what PyTorch has reserved beyond the weights."""
+def for_cache(caches: CacheMemory, limits: Limits, config: Config, taken: int, lent: int, is_step_taken: bool) -> int:
+    """`taken` is what PyTorch has reserved beyond the weights, and `lent` what a cache of experts can give back."""
     is_gpu = caches.device.type == "cuda"
     if is_gpu:
         before = memory.reserved(caches.device)
         torch.cuda.empty_cache()
         taken -= before - memory.reserved(caches.device)
-    left = _left(caches.device, limits, taken + caches.mapped_bytes) + caches.nbytes
+    left = _left(caches.device, limits, taken + caches.mapped_bytes) + caches.nbytes + lent
     left -= 0 if is_step_taken else min(_step_bytes(config, limits.step_tokens, limits.sequences), left // 2)
     left -= min(_MARGIN_BYTES + caches.rounding_bytes, left // 2) if is_gpu else 0
     if len(caches.shares) == 1:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewave.runtime.context import setting
 from tilewave.runtime.crossing import cutter
 
 Replay = Callable[[], None]
@@ -76,13 +77,9 @@ class _Segments:
         self._capture = ExitStack()
 
     def record(self, step: Callable[[], object], device: torch.device) -> list[Replay]:
-        token = cutter.set(self._cut)
-        try:
-            with self._capture:
-                self._begin(device)
-                step()
-        finally:
-            cutter.reset(token)
+        with setting(cutter, self._cut), self._capture:
+            self._begin(device)
+            step()
         return self._replays
 
     def _begin(self, device: torch.device) -> None:

@@ -108,18 +108,22 @@ class NativeRunner:
         """What is left for the KV cache, beside the CUDA graphs that are captured by now."""
         taken = memory.reserved(self.device) - self._reserved_before
         is_step_taken = isinstance(self.graphs, Graphs) and len(self.graphs) > 0
-        return device_memory.for_cache(self.caches, self.limits, self.decoder.config, taken, is_step_taken)
+        lent = self.decoder.elastic.nbytes if self.decoder.elastic else 0
+        return device_memory.for_cache(self.caches, self.limits, self.decoder.config, taken, lent, is_step_taken)
 
     def settle(self) -> Budget:
         if self.budget is None:
-            self.budget = Budget.settle(self.caches, self.limits, self.cache_bytes())
+            elastic = self.decoder.elastic
+            self.budget = Budget.settle(self.caches, self.limits, self.cache_bytes(), lends=elastic is not None)
+            if elastic:
+                elastic.resize(min(elastic.nbytes, self.budget.total - self.caches.bytes_for(self.budget.first)))
             for pool, size in self.budget.first.items():
                 if size > self.caches.sizes[pool]:
                     self.caches.resize(pool, size)
         return self.budget
 
     def cache_manager(self, prefix_cache: bool) -> CacheManager:
-        return CacheManager(self.caches, self.settle(), prefix_cache)
+        return CacheManager(self.caches, self.settle(), prefix_cache, self.decoder.elastic)
 
     def planner(self, fixed: int | None, *, looks_up: bool) -> Planner | None:
         """`fixed` is a length for every draft."""

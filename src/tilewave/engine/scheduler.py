@@ -64,6 +64,8 @@ class Scheduler:
             self._is_full = False
         if not self.running and not self.waiting:
             self.pacing.rested()
+            if self.cache:
+                self.cache.pools.rested()
 
     def schedule(self) -> list[Chunk]:
         if not self.has_work:

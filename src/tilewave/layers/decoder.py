@@ -20,6 +20,7 @@ from tilewave.layers.mlp import Mlp
 from tilewave.layers.norm import Normed, RmsNorm
 from tilewave.layers.stages import Stage, device_of, enter
 from tilewave.ops.embed import embed
+from tilewave.runtime.memory import Elastic
 from tilewave.runtime.preference import Preference
 
 
@@ -50,6 +51,9 @@ class Layer(Protocol):
 
 class WeightsOnHost(Protocol):
     """What a model needs around its steps, if some of its weights lie in host memory."""
+
+    @property
+    def elastic(self) -> Elastic | None: ...
 
     def step(self) -> AbstractContextManager[None]:
         """Around all that is queued for a step, replays of CUDA graphs too."""
@@ -135,6 +139,10 @@ class Decoder:
     def cache_devices(self) -> list[torch.device]:
         stages = self.stages or [Stage(0, self.device)]
         return [device_of(stages, layer) for layer in range(len(self.cache_specs))]
+
+    @property
+    def elastic(self) -> Elastic | None:
+        return self.host_weights.elastic if self.host_weights else None
 
     @property
     def is_dense(self) -> bool:

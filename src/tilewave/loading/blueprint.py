@@ -35,7 +35,7 @@ from tilewave.loading.precision import activation_type, sixteen_bit_type
 from tilewave.offload import splitting
 from tilewave.offload.host_weights import HostWeights
 from tilewave.offload.placement import Needs, Placement
-from tilewave.runtime import memory
+from tilewave.runtime import memory, virtual_memory
 from tilewave.runtime.cpu.isa import host
 from tilewave.runtime.preference import Preference
 
@@ -112,7 +112,8 @@ class Blueprint:
             (self.skeleton, self.weight_bytes, self.cache_format(), self.options),
             _room(self.options, self.device),
         )
-        alone = partial(fit, *model, room or 0, is_unified=self._is_unified)
+        can_unmap = virtual_memory.granularity(self.device) > 0
+        alone = partial(fit, *model, room or 0, is_unified=self._is_unified, can_unmap=can_unmap)
         if not (others := _other_gpus(self.options, self.device, self.skeleton.config.layers)):
             return alone()
         if self.options.gpu_layers is not None and self.options.gpu_layers <= self.skeleton.config.layers:
@@ -163,7 +164,8 @@ class Blueprint:
         usual = warm_up.of_one_sequence(limits) + warm_up.of_batches(limits) + warm_up.with_drafts(limits)
         decoder = self.load(format, limits, usual if steps is None else steps)
         if limits.device_bytes is not None:  # PyTorch's blocks may have gaps between the weights
-            gaps = max(memory.reserved(self.device) - before - self.fit.needs.gpu, 0)
+            mapped = decoder.elastic.nbytes if decoder.elastic else 0
+            gaps = max(memory.reserved(self.device) - before + mapped - self.fit.needs.gpu, 0)
             limits = replace(limits, device_bytes=limits.device_bytes - gaps)
         runner = NativeRunner(decoder, format, limits)
         # With the torch back end, a CUDA graph takes seconds.

@@ -1,6 +1,7 @@
 """Decides where a model's weights lie: as the options say, or else on one GPU, on several, or partly on the host."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -62,9 +63,16 @@ def fit_on_several(
 
 
 def fit(
-    skeleton: Decoder, weight_bytes: int, format: CacheFormat, options: LoadOptions, room: int, *, is_unified: bool
+    skeleton: Decoder,
+    weight_bytes: int,
+    format: CacheFormat,
+    options: LoadOptions,
+    room: int,
+    *,
+    is_unified: bool,
+    can_unmap: bool = False,
 ) -> Fit:
-    """`room` is what the GPU has for tensors."""
+    """`room` is what the GPU has for tensors. Where it `can_unmap`, a tensor shrinks and keeps its address."""
     config, free = skeleton.config, memory.on_host()
     host_room = free - max(_UNPINNED_BYTES, int(_UNPINNED_SHARE * free))
 
@@ -79,6 +87,7 @@ def fit(
     def chosen(placement: Placement, step_tokens: int | None) -> Fit:
         if not placement:
             return Fit(placement, Needs(weight_bytes, 0))
+        placement = replace(placement, is_elastic=can_unmap and placement.cached_experts > 0)
         if (needs := sizes().needs(placement)).host > host_room:
             raise OutOfMemoryError(
                 f"out of memory on the host: these weights need {memory.in_words(needs.host)} there, and "

@@ -1,8 +1,8 @@
 """The weights of a model that lie in host memory, and the modules that take their place in its layers."""
 
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from tilewave.layers.decoder import Decoder, Layer
 from tilewave.layers.experts import Experts
 from tilewave.layers.linear import Linear
 from tilewave.layers.norm import Normed
-from tilewave.offload.expert_cache import ExpertCache
+from tilewave.offload.expert_cache import ExpertCache, ExpertCaches
 from tilewave.offload.modules import Packing, parts_of, rebuilt
 from tilewave.offload.placement import BORROWED_SHARE, Placement, expert_count, moves_embeddings
 from tilewave.offload.streaming import Streamer
@@ -58,8 +58,10 @@ class HostWeights:
         self._placement, self._device, self._is_unified, self._rounds = placement, device, is_unified, rounds
         self._moved: list[_Moved] = []
         self._streamer = Streamer(0, device)
+        self._has_failed = False
         self.worker: Any = None  # a `CpuWorker`, if the CPU can take part
-        self.bus_share = 1.0  # of the missing experts, which the GPU fetches while the CPU computes the others
+        self.elastic: ExpertCaches | None = None
+        self.bus_share = 1.0  # of the rate at which it and the CPU together can read missing experts
 
     def place(self, index: int, layer: Layer) -> Layer:
         modules, stand_ins = self._placement.on_host(index, layer), {}
@@ -101,8 +103,16 @@ class HostWeights:
         hits, choices = sum((moved.cache.counts.cpu() for moved in self._moved if moved.cache), torch.zeros(2)).tolist()
         return hits / max(choices, 1)
 
-    def step(self) -> AbstractContextManager[None]:
-        return self.worker.step() if self.worker else nullcontext()
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """One that fails may have given a slot to an expert, and not have fetched it."""
+        for moved in self._moved if self._has_failed else ():
+            if moved.cache and moved.cache.keeps:
+                moved.cache.fetch_again()
+        self._has_failed = True
+        with self.worker.step() if self.worker else nullcontext():
+            yield
+        self._has_failed = False
 
     def one_pass(self) -> AbstractContextManager[None]:
         return self._streamer.one_pass()
@@ -129,13 +139,19 @@ class HostWeights:
         return packing.over(self._pinned(packing, module).on_device).weights[0]
 
     def _allocate_caches(self, layers: list[_Moved]) -> None:
-        keeps = self._placement.cached_experts > 0
-        slots = [self._placement.cached_experts or ceil_div(expert_count(one.on_cpu), BORROWED_SHARE) for one in layers]
-        sizes = [Packing(one.on_cpu, count).size for one, count in zip(layers, slots, strict=True)]
-        block = torch.zeros(sum(sizes) if keeps else max(sizes, default=0), dtype=torch.uint8, device=self._device)
-        blocks = block.split(sizes) if keeps else [block] * len(layers)
-        for one, count, part in zip(layers, slots, blocks, strict=True):
-            one.cache = ExpertCache(one.packing, one.memory.on_device, count, part, keeps=keeps)
+        placement, sources = self._placement, [(one.packing, one.memory.on_device) for one in layers]
+        if not layers:
+            return
+        if placement.cached_experts:
+            kept = ExpertCaches(sources, placement.cached_experts, is_elastic=placement.is_elastic)
+            caches, self.elastic = kept.layers, kept if placement.is_elastic else None
+        else:
+            slots = ceil_div(max(expert_count(one.on_cpu) for one in layers), BORROWED_SHARE)
+            size = max(Packing(one.on_cpu, 1).size for one in layers)
+            block = torch.zeros(slots, size, dtype=torch.uint8, device=self._device)
+            caches = [ExpertCache(*source, block, 0, keeps=False) for source in sources]
+        for one, cache in zip(layers, caches, strict=True):
+            one.cache = cache
 
     def _measured_bus_share(self) -> float:
         """In sixteenths, so that loads of a model seldom differ. Each trial reads weights that no cache holds."""
@@ -183,7 +199,7 @@ class HostExperts:
             return self.weights.streamed(self.moved, len(x))(x, experts, routing_weights, shared, residual)
         assigned = cache.assign(experts, self.weights.bus_share)
         from_host = self.weights.start(self.moved, None, _routed, assigned.on_host, routing_weights, x)
-        cache.fetch(assigned)
+        cache.fetch(assigned.fetched, assigned.fetched_slots)
         return cache.experts(x, assigned.slots, routing_weights, shared, residual) + from_host()
 
 

@@ -70,7 +70,7 @@ def _on_meta(plane: Tensor) -> Tensor:
 
 
 class Packing(Generic[Module]):
-    """A module's planes end to end. Each of `Experts` has a row for every expert, or for `rows` slots of a cache."""
+    """A module's planes end to end. Each of `Experts` has a row for every expert, or for that many `rows`."""
 
     def __init__(self, module: Module, rows: int | None = None) -> None:
         self.module: Module = with_planes(module, _on_meta)
@@ -83,16 +83,19 @@ class Packing(Generic[Module]):
         *self.starts, self.size = accumulate((size + -size % _ALIGNMENT for size in self._sizes), initial=0)
 
     def over(self, block: Tensor) -> Module:
-        """The module, with views of these bytes for its tensors."""
+        """The module, with views of these bytes for its tensors. A matrix of bytes has an expert in each row."""
         places = zip(self.starts, self._sizes, self._shapes, strict=True)
 
         def view(plane: Tensor) -> Tensor:
             start, size, shape = next(places)
-            return block[start : start + size].view(plane.dtype).view(shape)
+            return (
+                block[..., start : start + size]
+                .view(plane.dtype)
+                .view(len(block) if block.ndim > 1 else shape[0], *shape[1:])
+            )
 
         return with_planes(self.module, view)
 
     def fill(self, block: Tensor, module: Module) -> None:
-        """From the leading rows of the module's planes."""
         for target, source in zip(planes_in(self.over(block)), planes_in(module), strict=True):
-            target.copy_(source[: len(target)])
+            target.copy_(source)

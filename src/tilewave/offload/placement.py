@@ -22,6 +22,7 @@ class Placement:
     host_layers: int = 0  # whose matrices all lie in host memory
     host_expert_layers: int = 0  # whose routed experts do
     cached_experts: int = 0  # of each such layer, that the GPU keeps by recent use
+    is_elastic: bool = False  # whether it keeps more while the KV cache is small, and fewer when that is larger
 
     def __bool__(self) -> bool:
         return bool(self.host_layers or self.host_expert_layers)
@@ -94,6 +95,7 @@ class Sizes:
         parts = [f"the matrices of {placement.host_layers} layers"] if placement.host_layers else []
         parts += [f"the experts of {layers} layers"] if self.experts and layers > placement.host_layers else []
         cache = f", with a cache of {placement.cached_experts} of each such layer's {self.experts} experts"
+        cache += ", and of more while chats are short" if placement.is_elastic else ""
         return (
             f"{in_words(needs.host)} in host memory: {' and '.join(parts)}, of {self.layers}; "
             f"{in_words(needs.gpu)} on the GPU{cache if placement.cached_experts else ''}"

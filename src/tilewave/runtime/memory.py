@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Protocol
 
 import psutil
 import torch
@@ -15,6 +16,17 @@ _MEMBERSHIPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _CGROUP_V1 = "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
 _CGROUP_V2 = "", "memory.max", "memory.current", ""
 _EXHAUSTED = re.compile("out of memory|allocate memory|STATUS_ALLOC_FAILED")
+
+
+class Elastic(Protocol):
+    """What makes use of the memory that the KV cache does not need yet."""
+
+    @property
+    def nbytes(self) -> int:
+        """What it can give back."""
+
+    def resize(self, nbytes: int) -> None:
+        """To at most that."""
 
 
 def shares_host_memory(device: torch.device) -> bool:

@@ -30,10 +30,11 @@ class Budget:
     most_tokens: int  # of a sequence that runs alone
 
     @classmethod
-    def settle(cls, caches: CacheMemory, limits: Limits, total: int) -> Self:
+    def settle(cls, caches: CacheMemory, limits: Limits, total: int, *, lends: bool) -> Self:
+        """If it `lends` what it does not need, few idle prefixes are worth keeping on the device."""
         costs = {pool: max(size, _BOOKKEEPING_BYTES) for pool, size in caches.block_bytes.items()}
         least = least_sizes(caches)
-        least_bytes = sum(least[pool] * size for pool, size in caches.block_bytes.items())
+        least_bytes = caches.bytes_for(least)
         if least_bytes > total:
             raise OutOfMemoryError(
                 f"out of memory on {caches.device}: the KV cache needs {memory.in_words(least_bytes)}, and "
@@ -53,7 +54,7 @@ class Budget:
         spare = total - least_bytes
         host, is_shared = _host_bytes(limits.cache_ram), memory.shares_host_memory(caches.device)
         # Where the device's memory is the host's, a second tier would only copy. `cache_ram` bounds the first instead.
-        idle = divided(min(spare // 2, host) if is_shared else spare // 2)
+        idle = divided(min(spare // 2, host) if is_shared else spare // (16 if lends else 2))
         share = divided(spare)
         first_bytes = _FIRST_BYTES // 8 if caches.device.type == "cpu" else _FIRST_BYTES  # where growing is cheap
         first: dict[Pool, int] = {

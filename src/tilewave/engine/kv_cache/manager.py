@@ -6,12 +6,13 @@ from tilewave.engine.kv_cache.pools import Pools
 from tilewave.engine.kv_cache.prefix_cache import PrefixCache
 from tilewave.engine.kv_cache.stores import AllPages, States, Store, WindowPages
 from tilewave.engine.request import Chunk, Request
+from tilewave.runtime.memory import Elastic
 
 
 class CacheManager:
-    def __init__(self, caches: CacheMemory, budget: Budget, prefix_cache: bool) -> None:
+    def __init__(self, caches: CacheMemory, budget: Budget, prefix_cache: bool, elastic: Elastic | None) -> None:
         self.most_tokens = budget.most_tokens
-        self.pools = Pools(caches, budget)
+        self.pools = Pools(caches, budget, elastic)
         self._stores: list[Store] = []  # the one that is quickest to ask goes first
         if "states" in caches.sizes:
             self._stores.append(States(self.pools["states"], caches.copy_state))

@@ -6,7 +6,7 @@ one sequence.
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from math import prod
 from typing import Any, Literal
@@ -78,7 +78,10 @@ class CacheMemory:
 
     @property
     def nbytes(self) -> int:
-        return sum(size * self.block_bytes[pool] for pool, size in self.sizes.items())
+        return self.bytes_for(self.sizes)
+
+    def bytes_for(self, sizes: Mapping[Pool, int]) -> int:
+        return sum(size * self.block_bytes[pool] for pool, size in sizes.items())
 
     @property
     def rounding_bytes(self) -> int:

@@ -10,12 +10,14 @@ from tilewave.engine.kv_cache.block_pool import BlockPool
 from tilewave.engine.kv_cache.budget import Budget
 from tilewave.engine.kv_cache.host_cache import HostCache
 from tilewave.engine.kv_cache.memory import MAX_BLOCKS, CacheMemory, Pool
+from tilewave.runtime.memory import Elastic
 
 _SPARE_BYTES = 2**27  # that growing leaves, when another program has taken memory that the budget counted on
 
 
 class Pools:
-    def __init__(self, caches: CacheMemory, budget: Budget) -> None:
+    def __init__(self, caches: CacheMemory, budget: Budget, elastic: Elastic | None) -> None:
+        self._elastic = elastic
         self._caches = caches
         self._budget = budget
         self.host = HostCache(caches, budget.host) if budget.host else None
@@ -25,6 +27,7 @@ class Pools:
         }
         for name, pool in self._pools.items():
             pool.extend(caches.sizes[name])
+        self._lend(0)
 
     def __getitem__(self, name: Pool) -> BlockPool:
         return self._pools[name]
@@ -33,8 +36,14 @@ class Pools:
         """Shrink to what a short sequence needs. Idle prefixes go to the host tier, if there is one."""
         for name in self._pools:
             self._shrink(name, self._budget.least[name])
+        if self._elastic:
+            self._elastic.resize(0)
         if self._caches.device.type == "cuda":
             torch.cuda.empty_cache()
+
+    def rested(self) -> None:
+        """No request is left, so there is time to refill what has given memory back."""
+        self._lend(0)
 
     def clear_for(self, pages: int) -> None:
         """For a sequence that runs alone: its pages get memory before the other pools can take any."""
@@ -42,11 +51,11 @@ class Pools:
         self._grow("pages", pages, pages)
 
     def _grow(self, name: Pool, needed: int, wanted: int) -> None:
-        """It takes half as much again where it may, so that growing is rare."""
+        """It takes more than it needs where it may, so that growing is rare."""
         pool, budget = self._pools[name], self._budget
         if name == "pages" and self._caches.fixed_pages:
             return
-        roomy = max(wanted, pool.size + pool.size // 2)
+        roomy = max(wanted, pool.size + pool.size // (16 if self._elastic else 2))
         if needed > pool.size:
             if self._affordable(name) < needed <= budget.share[name]:
                 for other in self._pools.keys() - {name}:
@@ -60,17 +69,28 @@ class Pools:
             return
         if pool.size < size <= most:
             with suppress(MemoryError):  # then the request waits
+                self._lend((size - pool.size) * self._caches.block_bytes[name])
                 self._caches.resize(name, size)
                 pool.extend(size)
+
+    def _lend(self, growth: int) -> None:
+        """What will be left once the pools have grown by that many bytes."""
+        if self._elastic:
+            self._elastic.resize(self._left(0) - growth)
+
+    def _left(self, copied: int) -> int:
+        """The bytes by which the budget and the device now let the pools grow."""
+        left = self._budget.total - self._caches.nbytes
+        if (free := self._caches.free_bytes(copied + _SPARE_BYTES)) is None:
+            return left
+        return min(left, free + (self._elastic.nbytes if self._elastic else 0))
 
     def _affordable(self, name: Pool) -> int:
         """The largest size that the budget and the device now allow."""
         caches = self._caches
         if not caches.block_bytes[name]:
             return MAX_BLOCKS
-        left = self._budget.total - caches.nbytes
-        if (free := caches.free_bytes(caches.copying_bytes(name) + _SPARE_BYTES)) is not None:
-            left = min(left, free)
+        left = self._left(caches.copying_bytes(name))
         return min(caches.sizes[name] + max(left, 0) // caches.block_bytes[name], MAX_BLOCKS)
 
     def _shrink(self, name: Pool, size: int) -> None:

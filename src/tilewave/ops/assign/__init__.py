@@ -16,8 +16,9 @@ def assign(
 ) -> Assignment:
     """`table`, int32 [2, E], has each expert's slot in the cache or -1, and then the step that last chose it.
 
-    Of the missing experts among `experts` [T, A], that `share` gets slots, on average and at most `most`. Those with
-    the most tokens go first. They evict the least recently used of the experts that this step does not need.
+    Of the missing experts among `experts` [T, A], so many get slots that the bus and the CPU end soonest, where the bus
+    has that `share` of their joint rate; but at most `most`. Those with the most tokens go first.
+    They evict the least recently used of the experts that this step does not need.
     `counts`, int64 [2], adds up the choices that were in the cache, and all.
     """
     results = _ASSIGN({"experts": experts, "table": table, "counts": counts}, Settings(share, most), backend)

@@ -4,7 +4,7 @@ from collections import Counter
 
 import torch
 
-from tilewave.ops.assign.problem import DITHER, SHARE_UNIT, Assign
+from tilewave.ops.assign.problem import REFRESH, SHARE_UNIT, Assign
 from tilewave.runtime.tensor_spec import Tensors
 
 
@@ -16,7 +16,8 @@ def run(problem: Assign, tensors: Tensors) -> None:
         (expert for expert, slot in enumerate(slots) if slot >= 0 and expert not in wanted), key=last_used.__getitem__
     )
     most = len(tensors["fetched"])
-    fetched = misses[: min((len(misses) * problem.share + now * DITHER % SHARE_UNIT) // SHARE_UNIT, most, len(idle))]
+    soonest = (len(misses) + 1) * problem.share // SHARE_UNIT
+    fetched = misses[: min(max(soonest, now % REFRESH == 0), most, len(idle))]
     for expert, evicted in zip(fetched, idle, strict=False):
         slots[expert], slots[evicted] = slots[evicted], -1
     padding = [-1] * (most - len(fetched))

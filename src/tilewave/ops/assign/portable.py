@@ -11,7 +11,7 @@ from tilewave.runtime.launch import Launch, Plan, options, power_of_two
 from tilewave.target import Target
 
 PAIRS = tl.constexpr(16)  # at once
-SHARE_UNIT, DITHER = tl.constexpr(assign_problem.SHARE_UNIT), tl.constexpr(assign_problem.DITHER)
+SHARE_UNIT, REFRESH = tl.constexpr(assign_problem.SHARE_UNIT), tl.constexpr(assign_problem.REFRESH)
 NEVER = tl.constexpr(2**31 - 1)
 
 
@@ -66,8 +66,9 @@ def assign(
     missing = tl.where(exists & (slots < 0), wanted, 0)
     idle = tl.where((slots >= 0) & (wanted == 0), last_used, NEVER)
     now = tl.max(last_used, 0) + 1
-    fetches = (tl.sum((missing > 0).to(tl.int32), 0) * share + now % SHARE_UNIT * DITHER % SHARE_UNIT) // SHARE_UNIT
-    fetches = tl.minimum(tl.minimum(fetches, most), tl.sum((idle < NEVER).to(tl.int32), 0))
+    misses = tl.sum((missing > 0).to(tl.int32), 0)
+    fetches = tl.maximum((misses + 1) * share // SHARE_UNIT, (now % REFRESH == 0).to(tl.int32))
+    fetches = tl.minimum(tl.minimum(fetches, tl.minimum(misses, most)), tl.sum((idle < NEVER).to(tl.int32), 0))
     both = tl.arange(0, 2)
     totals = row_start(counts, (both,))
     added = tl.load(totals) + tl.where(both == 0, pairs - tl.sum(missing, 0), pairs)

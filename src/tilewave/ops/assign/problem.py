@@ -9,8 +9,7 @@ from tilewave.runtime.dispatch import TensorSpecs
 from tilewave.runtime.tensor_spec import TensorSpec
 
 SHARE_UNIT = 256  # shares are rounded to its reciprocal, so that every back end counts alike
-# Times the step's number, this is added before a count is rounded down. So even lone misses are fetched by their share.
-DITHER = 97
+REFRESH = 8  # in every so many steps one miss is fetched even if the CPU would end sooner, so that the cache adapts
 
 
 class Settings(NamedTuple):

@@ -23,8 +23,8 @@ def fetch(
 ) -> Tensor:
     """In every plane, copy each of `rows` that is not -1 to its place among `target_rows`. Returns `target`.
 
-    Both blocks are bytes. `planes`, int64 [P, 3], has where a plane begins in the source and in the target, and the
-    size of its rows, all in units of `alignment` bytes.
+    Both blocks are bytes. `planes`, int64 [P, 5], has a plane's start and its rows' stride in the source, the same in
+    the target, and the size of its rows, all in units of `alignment` bytes.
     """
     tensors = {"source": source, "target": target, "planes": planes, "rows": rows, "target_rows": target_rows}
     return _FETCH(tensors, alignment, backend)["target"]

@@ -1,4 +1,4 @@
-"""Cases for `fetch`. The truth is PyTorch's indexing of each plane."""
+"""Cases for `fetch`. The source is in planes, and the target has all of an expert in one row."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -31,12 +31,15 @@ class FetchCase:
             random.normal(count * sum(sizes)).view(torch.uint8)[::4].contiguous() for count in (_EXPERTS, _SLOTS)
         )
         starts, want = accumulate(self.units, initial=0), target.clone()
-        planes = [(_EXPERTS * start, _SLOTS * start, units) for start, units in zip(starts, self.units, strict=False)]
+        planes = [
+            (_EXPERTS * start, units, start, sum(self.units), units)
+            for start, units in zip(starts, self.units, strict=False)
+        ]
 
         def error(got: Tensor) -> float:
-            sources, targets = source.split([_EXPERTS * n for n in sizes]), want.split([_SLOTS * n for n in sizes])
+            sources, targets = source.split([_EXPERTS * n for n in sizes]), want.view(_SLOTS, -1).split(sizes, 1)
             for plane, cached in zip(sources, targets, strict=True):
-                cached.view(_SLOTS, -1)[[1, 4, 0]] = plane.view(_EXPERTS, -1)[[6, 0, 3]]
+                cached[[1, 4, 0]] = plane.view(_EXPERTS, -1)[[6, 0, 3]]
             return float(not torch.equal(got, want))
 
         lists = random.indices(planes, torch.int64), random.indices(_ROWS), random.indices(_TARGET_ROWS)

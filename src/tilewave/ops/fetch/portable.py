@@ -36,11 +36,10 @@ def fetch(
     for index in range(tl.program_id(1), row_count, tl.num_programs(1)):
         row, target_row = tl.load(row_start(rows, (index,))), tl.load(row_start(target_rows, (index,)))
         for plane in range(tl.where(row < 0, 0, plane_count)):
-            fields = row_start(planes, (plane, plane * 0))
-            units = tl.load(fields + 2)
-            read = source + (tl.load(fields) + row * units) * ALIGNMENT
-            written = target + (tl.load(fields + 1) + target_row * units) * ALIGNMENT
-            size = units.to(tl.int32) * ALIGNMENT
+            fields = row_start(planes, (plane, plane * 0))  # which are contiguous
+            read = source + (tl.load(fields) + row * tl.load(fields + 1)) * ALIGNMENT
+            written = target + (tl.load(fields + 2) + target_row * tl.load(fields + 3)) * ALIGNMENT
+            size = tl.load(fields + 4).to(tl.int32) * ALIGNMENT
             for block in range(tl.program_id(0), tl.cdiv(size, BLOCK), tl.num_programs(0)):
                 places = block * BLOCK + tl.arange(0, BLOCK)
                 tl.store(written + places, tl.load(read + places, places < size), places < size)

@@ -25,5 +25,5 @@ class Fetch:
 def check(buffers: TensorSpecs, alignment: int) -> Fetch:
     source, target = (buffers[name].expect([torch.uint8], "bytes") for name in ("source", "target"))
     rows = buffers["rows"].expect([torch.int32], "rows")
-    planes = buffers["planes"].expect([torch.int64], "planes", 3)
+    planes = buffers["planes"].expect([torch.int64], "planes", 5)
     return Fetch(source, target, planes, rows, buffers["target_rows"].expect([torch.int32], rows.numel), alignment)
