@@ -26,10 +26,10 @@ choices, route = defaultdict(list), Router.__call__
 
 
 def noting(router, x):
-    experts, weights = route(router, x)
+    x, experts, weights = route(router, x)
     if len(x) == 1:
         choices[id(router), router.routing.experts].append(experts.cpu())
-    return experts, weights
+    return x, experts, weights
 
 
 Router.__call__ = noting

@@ -15,6 +15,7 @@ class Rates(NamedTuple):
     """What one processor can do in a clock, by its maker's figures."""
 
     matrix: int  # operations on 16-bit values, summed in float32
+    integer: int  # the same on 8-bit integers
     lanes: int  # of vector arithmetic
     bytes: float  # its share of the memory's bandwidth
 
@@ -42,33 +43,38 @@ class Target:
         return 64 if self.family.startswith("cdna") else 32
 
     @property
+    def has_fp8(self) -> bool:
+        """Whether the kernels use its FP8 matrix instructions."""
+        return self.capability >= 89
+
+    @property
     def has_pdl(self) -> bool:
         """Whether a kernel may start while the one before it drains (programmatic dependent launch)."""
         return self.capability >= 90
 
 
 def _chip(name: str, family: Family, shared_kib: int, processors: int, product: str, *speeds: float) -> Target:
-    matrix, lanes, gigahertz, gigabytes = speeds
-    rates = Rates(int(matrix), int(lanes), gigabytes / gigahertz / processors)
+    matrix, integer, lanes, gigahertz, gigabytes = speeds
+    rates = Rates(int(matrix), int(integer), int(lanes), gigabytes / gigahertz / processors)
     return Target(name, family, shared_kib * KIB, processors, product, rates)
 
 
 TARGETS = {
     target.name: target
     for target in (
-        _chip("gfx1100", "rdna3", 64, 96, "Radeon RX 7900", 512, 64, 2.5, 960),
-        _chip("gfx1151", "rdna3.5", 64, 40, "Strix Halo", 512, 64, 2.9, 256),
-        _chip("gfx1201", "rdna4", 64, 64, "Radeon RX 9070", 1024, 64, 2.97, 640),
-        _chip("gfx908", "cdna1", 64, 120, "Instinct MI100", 1024, 64, 1.5, 1229),
-        _chip("gfx90a", "cdna", 64, 110, "Instinct MI250", 1024, 64, 1.7, 1638),
-        _chip("gfx942", "cdna", 64, 304, "Instinct MI300X", 2048, 64, 2.1, 5300),
-        _chip("gfx950", "cdna4", 160, 256, "Instinct MI355X", 4096, 64, 2.4, 8000),
-        _chip("sm_80", "ampere", 163, 108, "A100", 2048, 64, 1.41, 2039),
-        _chip("sm_86", "geforce", 99, 82, "GeForce RTX 3090", 512, 128, 1.7, 936),
-        _chip("sm_89", "geforce", 99, 128, "GeForce RTX 4090", 512, 128, 2.52, 1008),
-        _chip("sm_90", "hopper", 227, 132, "H100", 4096, 128, 1.83, 3350),
-        _chip("sm_100", "blackwell", 227, 148, "B200", 8192, 128, 1.86, 8000),
-        _chip("sm_120", "geforce", 99, 170, "GeForce RTX 5090", 512, 128, 2.41, 1792),
+        _chip("gfx1100", "rdna3", 64, 96, "Radeon RX 7900", 512, 512, 64, 2.5, 960),
+        _chip("gfx1151", "rdna3.5", 64, 40, "Strix Halo", 512, 512, 64, 2.9, 256),
+        _chip("gfx1201", "rdna4", 64, 64, "Radeon RX 9070", 1024, 2048, 64, 2.97, 640),
+        _chip("gfx908", "cdna1", 64, 120, "Instinct MI100", 1024, 1024, 64, 1.5, 1229),
+        _chip("gfx90a", "cdna", 64, 110, "Instinct MI250", 1024, 1024, 64, 1.7, 1638),
+        _chip("gfx942", "cdna", 64, 304, "Instinct MI300X", 2048, 4096, 64, 2.1, 5300),
+        _chip("gfx950", "cdna4", 160, 256, "Instinct MI355X", 4096, 8192, 64, 2.4, 8000),
+        _chip("sm_80", "ampere", 163, 108, "A100", 2048, 4096, 64, 1.41, 2039),
+        _chip("sm_86", "geforce", 99, 82, "GeForce RTX 3090", 512, 2048, 128, 1.7, 936),
+        _chip("sm_89", "geforce", 99, 128, "GeForce RTX 4090", 512, 2048, 128, 2.52, 1008),
+        _chip("sm_90", "hopper", 227, 132, "H100", 4096, 8192, 128, 1.83, 3350),
+        _chip("sm_100", "blackwell", 227, 148, "B200", 8192, 16384, 128, 1.86, 8000),
+        _chip("sm_120", "geforce", 99, 170, "GeForce RTX 5090", 512, 2048, 128, 2.41, 1792),
     )
 }
 

@@ -43,6 +43,7 @@ class Checkpoint(ABC):
     is_gguf = False
     invents_prediction_block = False  # whether it makes up one, as it does its other tensors
     has_weight_scales = False  # whether a weight may have a factor of its own beside it
+    fp8_activations: bool | None = None  # whether its FP8 weights are meant for those; None if it has no such weights
     assumed: Mapping[str, Any] = MappingProxyType({})  # an architecture's defaults for the settings
 
     @property

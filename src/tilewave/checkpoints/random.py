@@ -15,7 +15,7 @@ from tilewave.formats.random import random_blocks
 from tilewave.formats.table import FORMATS, Format
 
 _MIXES = ("q4_k_m", "q5_k_m")
-_TYPES = (*_MIXES, *(name for name, format in FORMATS.items() if format.fused), "f16", "bf16")
+_TYPES = (*_MIXES, *(name for name, format in FORMATS.items() if format.fused), "fp8", "f16", "bf16")
 # What llama-quantize takes instead, where a row is no multiple of 256.
 _NARROW = {"q2_k": "iq4_nl", "q3_k": "iq4_nl", "iq4_xs": "iq4_nl", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
 
@@ -33,7 +33,8 @@ class RandomCheckpoint(Checkpoint):
         self.description = f"{name} {self._type.upper()} (random weights)"
         self.settings_file = source
         self.settings = MODELS[name] | {"max_position_embeddings": 2**17}
-        self.settings["dtype"] = "bfloat16" if self._type == "bf16" else "float16"
+        self.settings["dtype"] = "bfloat16" if self._type in ("bf16", "fp8") else "float16"
+        self.fp8_activations = self._type == "fp8" if self._type.startswith(("fp8", "f8")) else None
         self.invents_prediction_block = "num_nextn_predict_layers" in self.settings
         self._asked: dict[str, TensorInfo] = {}
 
@@ -65,11 +66,14 @@ class RandomCheckpoint(Checkpoint):
     def _format(self, name: str, shape: list[int]) -> Format:
         """A mix gives six bits to the output matrix, and to V and the down projection of about half the layers.
 
-        In a mixture of experts MXFP4 is for those alone, as in llama-quantize.
+        In a mixture of experts MXFP4 is for those alone, as in llama-quantize. FP8 is for the layers alone.
         """
         chosen, layers = self._type.removesuffix("_m"), self.settings["num_hidden_layers"]
         if len(shape) == 1 or re.search(r"_bias$|conv1d|gate\.weight$", name):
             return FORMATS["f32"]
+        if chosen == "fp8":
+            is_kept = name.startswith(("model.embed", "lm_head")) or shape[-1] % FORMATS["f8_row"].block
+            return FORMATS["bf16" if is_kept else "f8_row"]
         if chosen == "mxfp4" and "num_local_experts" in self.settings and ".experts." not in name:
             return FORMATS["q8_0"]
         wide = name.startswith("model.embed" if self.settings["tie_word_embeddings"] else "lm_head")

@@ -59,6 +59,7 @@ class SafetensorsCheckpoint(Checkpoint):
         self._text_only = False
         if quantization := self.settings.get("quantization_config"):
             quantized.check(quantization)
+            self.fp8_activations = quantized.fp8_activations(quantization)
         self._quantization = quantization
 
     def keep_text_part(self, model_type: str) -> None:

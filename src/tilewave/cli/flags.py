@@ -74,6 +74,10 @@ class DeviceFlags:
         None
     )
     dtype: Annotated[str | None, Option("--dtype", help="float16, bfloat16 or float32.")] = None
+    activation_bits: Annotated[
+        int | None,
+        Option("--activation-bits", help="8 or 16, for matmuls with quantized weights; by default the faster."),
+    ] = None
     backend: Annotated[str | None, Option("--backend", help="Force hopper, triton, cpu or torch.")] = None
 
     def options(self, threads: int | None = None, **more: Any) -> "LoadOptions":
@@ -97,7 +101,14 @@ class DeviceFlags:
             if not re.fullmatch(r"\d+(\.\d+)?([,/]\d+(\.\d+)?)*", self.split):
                 raise InvalidValueError(f"-ts is {self.split!r:.40}; it must be each GPU's share, as in 3,1")
             placement["tensor_split"] = list(map(float, re.split("[,/]", self.split)))
-        return LoadOptions(device=device, dtype=self.dtype, backend=self.backend, **placement, **more)
+        return LoadOptions(
+            device=device,
+            dtype=self.dtype,
+            activation_bits=self.activation_bits,
+            backend=self.backend,
+            **placement,
+            **more,
+        )
 
 
 @dataclass

@@ -7,8 +7,11 @@ from typing import NamedTuple
 from tilewave.layers.cache import PAGE_SIZE
 from tilewave.runtime.launch import ceil_div
 
-# Past 128 the matmuls work in tiles of 128 rows, and a part of one takes no less time.
-_TOKENS = (1, 2, 4, 8, 16, 32, 48, 64, 96, *range(128, 1024, 128), *range(1024, 2049, 256))
+# Past 128 each is whole tiles of a matmul, and takes about a sixth longer than the one before.
+_TOKENS = (
+    *(1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 288, 320, 384, 512, 576, 640, 768, 896),
+    *(1024, 1152, 1280, 1536, 1792, 2048, 2304, 2560, 2816, 3072),
+)
 _LARGE_BUCKET = 512
 # The keys that block tables hold, short of the whole context. Attention chooses its tiles and splits by them.
 NARROW_KEYS = 256  # which it does not split

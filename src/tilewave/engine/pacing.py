@@ -4,6 +4,7 @@ from tilewave.engine import buckets
 from tilewave.engine.limits import Limits
 
 STEP_SECONDS = 0.25
+_EFFICIENT_TOKENS, _LONG_STEP_SHARE = 2048, 0.45  # a longer step gains less, so it gets that share of the time
 _LEAST_TOKENS = 16
 _CALM_STEPS = 64  # without a failure, after which steps may be twice as large again
 
@@ -20,7 +21,8 @@ class Pacing:
         """Beside that many decoding requests."""
         if not decoding:
             return self._tokens
-        return min(self._tokens, max(buckets.at_most(self._timely_tokens), decoding + _LEAST_TOKENS))
+        timely = min(self._timely_tokens, max(_EFFICIENT_TOKENS, int(self._timely_tokens * _LONG_STEP_SHARE)))
+        return min(self._tokens, max(buckets.at_most(timely), decoding + _LEAST_TOKENS))
 
     def measured(self, tokens: int, seconds: float) -> None:
         """A step with a prompt. A small one has much fixed cost, so being quick it cannot lower the limit."""

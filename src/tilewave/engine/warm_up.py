@@ -24,6 +24,7 @@ from tilewave.runtime.dispatch import dry_run
 from tilewave.runtime.launch import ceil_div
 from tilewave.runtime.preference import preferring
 
+_MOST_CAPTURED_TOKENS = 2304  # a longer step takes longer to run than to capture
 _LEAST_STEP = 128  # tokens, to which a lack of memory may shorten a step
 
 
@@ -83,8 +84,9 @@ def capture(runner: NativeRunner, may_shorten: bool) -> None:
         runner.limits = replace(limits, step_tokens=tokens, sequences=min(limits.sequences, tokens))
     runner.settle()
     with memory.allocating("a step", 0, runner.device, "use a smaller model, or fewer step_tokens (-ub)"):
-        # A short first prompt has a narrower CUDA graph too, which waits for its first use.
+        # A short first prompt has a narrower CUDA graph too, which waits for its first use, as the longest steps' do.
         sizes = (size for size in of_one_sequence(limits) if size.query_len or size.keys > buckets.NARROW_KEYS)
+        sizes = (size for size in sizes if size.tokens <= _MOST_CAPTURED_TOKENS)
         runner.capture({runner.shape(size) for size in [largest(limits), *sizes]})
 
 

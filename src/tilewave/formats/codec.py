@@ -116,6 +116,8 @@ def decode(planes: Planes, format: Format) -> Tensor:
     if format.low is None:
         return _retyped(planes["raw"], FLOAT_TYPES[format.name]).float()
     codes = _codes(planes["low"], format.low.width)
+    if format.float_codes:
+        return codes.view(torch.float8_e4m3fn).float() * planes["scales"].view(torch.float32)
     if format.high:
         codes |= _codes(planes["high"], format.high.width) << format.low.width
     levels = codes.view(torch.int8) - format.zero

@@ -5,7 +5,7 @@ from math import floor, log2, prod
 
 import torch
 
-from tilewave.formats.qtensor import QTensor, over_blocks, planes_of
+from tilewave.formats.qtensor import QTensor, laid_out, over_blocks, planes_of
 from tilewave.formats.table import named
 
 _DISTINCT_BLOCKS = 8191  # on a CPU, which draws slowly. It is a prime, so that rows seldom repeat
@@ -14,8 +14,8 @@ _DISTINCT_BLOCKS = 8191  # on a CPU, which draws slowly. It is a prime, so that 
 def random_blocks(shape: Sequence[int], format: str, device: torch.device, seed: int = 0, gain: float = 1.0) -> QTensor:
     """Random codes, with scales that keep a matmul about `gain` times as large as its input."""
     kind, gain = named(format), gain / shape[-1] ** 0.5
-    if device.type != "cpu":
-        return _in_planes(shape, format, device, seed, gain)
+    if device.type != "cpu" or kind.row_scale:
+        return laid_out(_in_planes(shape, format, device, seed, gain), is_raw=device.type == "cpu")
     count = prod(shape) // kind.block
     distinct = _in_planes([min(count, _DISTINCT_BLOCKS), kind.block], format, device, seed, gain).to_ggml()
     return over_blocks(distinct.repeat(-(-count // _DISTINCT_BLOCKS), 1)[:count], kind, shape)
@@ -28,6 +28,13 @@ def _in_planes(shape: Sequence[int], format: str, device: torch.device, seed: in
     source, planes = torch.Generator(device).manual_seed(seed), planes_of(tensor)
     for plane in planes.values():
         plane.view(torch.uint8).random_(generator=source)
+    if kind.float_codes:  # with no NaN, and a deviation of about 90
+        codes, scales = planes["low"].view(torch.uint8), planes["scales"].view(torch.float32)
+        codes.bitwise_and_(0x9F).add_(0x50)
+        scales.uniform_(deviation / 120, deviation / 60, generator=source)
+        if kind.row_scale:
+            scales[..., 1:] = scales[..., :1]
+        return tensor
     if kind.float_subs:
         planes["subs"].view(torch.uint8).random_(1, 4, generator=source)
         return tensor

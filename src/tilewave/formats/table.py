@@ -1,4 +1,4 @@
-"""One record for each of ggml's types."""
+"""One record for each of ggml's types, and for the scaled FP8 of safetensors."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ class Format:
     """
 
     name: str
-    ggml_id: int
+    ggml_id: int | None
     block: int
     size: int
     low: Bits | None = None  # the low bits of the codes
@@ -33,6 +33,8 @@ class Format:
     float_subs: bool = False  # they are unsigned FP8, halved, and there is no scale
     lattice: Lattice | None = None
     ternary: bool = False  # five codes in a byte, as `codec` describes
+    float_codes: bool = False  # the levels are FP8 (e4m3), and the scale is a float32
+    row_scale: bool = False  # all the blocks of a row have the same one
 
     def nbytes(self, values: int) -> int:
         return values // self.block * self.size
@@ -41,6 +43,11 @@ class Format:
     def fused(self) -> bool:
         """Whether it is held in planes. The others are plain floating-point types."""
         return self.block > 1
+
+    @property
+    def has_integers(self) -> bool:
+        """Whether its levels can meet 8-bit activations in dot products of integers."""
+        return self.fused and not self.float_codes
 
     @property
     def low_bits(self) -> int:
@@ -57,7 +64,7 @@ class Format:
 
     @property
     def scale_bytes(self) -> int:
-        return 1 if self.exponent_scale else 4 if self.has_offset else 2
+        return 1 if self.exponent_scale else 4 if self.has_offset or self.float_codes else 2
 
     @property
     def sub_bytes(self) -> int:
@@ -68,7 +75,7 @@ class Format:
 
 
 _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_FP4_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+FP4_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 # fmt: off
 FORMATS = {format.name.lower(): format for format in (
@@ -87,10 +94,10 @@ FORMATS = {format.name.lower(): format for format in (
     Format("iq4_nl", 20, 32, 18, Bits(2, 4, 16), table=_NONLINEAR),
     Format("iq4_xs", 23, 256, 136, Bits(8, 4, 16), table=_NONLINEAR, subs=Joined(Bits(4, 4), Bits(2, 2), bias=32)),
     Format("tq2_0", 35, 256, 66, Bits(0, 2, 32), zero=1, scale_start=64),
-    Format("mxfp4", 39, 32, 17, Bits(1, 4, 16), table=_FP4_DOUBLED, exponent_scale=True),
+    Format("mxfp4", 39, 32, 17, Bits(1, 4, 16), table=FP4_DOUBLED, exponent_scale=True),
     Format("q1_0", 41, 128, 18, Bits(2, 1), table=(-1, 1)),
     Format("q2_0", 42, 64, 18, Bits(2, 2), zero=1),
-    Format("nvfp4", 40, 64, 36, Bits(4, 4, 8), table=_FP4_DOUBLED, group=16, subs=Bits(0, 8), float_subs=True),
+    Format("nvfp4", 40, 64, 36, Bits(4, 4, 8), table=FP4_DOUBLED, group=16, subs=Bits(0, 8), float_subs=True),
     Format("tq1_0", 34, 256, 54, zero=1, scale_start=52, ternary=True),
 
     Format("iq1_s", 19, 256, 50, lattice=lattices.IQ1_S),
@@ -100,6 +107,9 @@ FORMATS = {format.name.lower(): format for format in (
     Format("iq2_s", 22, 256, 82, lattice=lattices.IQ2_S, group=16),
     Format("iq3_xxs", 18, 256, 98, lattice=lattices.IQ3_XXS),
     Format("iq3_s", 21, 256, 110, lattice=lattices.IQ3_S),
+
+    Format("f8_block", None, 128, 132, Bits(4, 8), float_codes=True),
+    Format("f8_row", None, 128, 132, Bits(4, 8), float_codes=True, row_scale=True),
 
     Format("f32", 0, 1, 4), Format("f16", 1, 1, 2), Format("bf16", 30, 1, 2), Format("f8_e4m3", 43, 1, 1),
 )}

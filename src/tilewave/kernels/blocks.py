@@ -22,7 +22,7 @@ from tilewave.kernels.dequantize import (
     ternary_word,
 )
 from tilewave.kernels.numbers import decoded_once, operand
-from tilewave.kernels.pairs import BOTH, apart, in_both, masked, minus_ones, multiply_add, whole
+from tilewave.kernels.pairs import BOTH, apart, fp8_pairs, fp8_unit, in_both, masked, minus_ones, multiply_add, whole
 from tilewave.runtime.compat.language import is_amd, is_nvidia
 
 
@@ -160,11 +160,18 @@ def load_blocks(
     mask = valid[:, None] & (units < end // 32)[None, :]
     factors = load_factors(planes, place, units[None, :], mask)
     scales, offsets = decode_factors(planes, factors)
+    IN_PAIRS: tl.constexpr = dtype == tl.float16 or (dtype == tl.bfloat16 and is_nvidia())
     if planes.entry > 0 or planes.ternary:
         decoded = _load_gathered_levels(planes, place, units, mask, factors[1]) * _by_group(scales, 32)
     else:
         quads = _load_codes(planes, place, valid, (first // 32, end // 32), WIDTH // 32, ONCE)
-        if dtype == tl.float16 or (dtype == tl.bfloat16 and is_nvidia()):
+        if planes.float_codes and IN_PAIRS:
+            gains = in_both(scales[0] * fp8_unit(dtype), dtype)[:, :, None]
+            decoded = apart(multiply_add(fp8_pairs(_in_order(quads << 8, quads), dtype), gains, 0, dtype), dtype)
+        elif planes.float_codes:
+            halves = apart(fp8_pairs(_in_order(quads << 8, quads), tl.float16), tl.float16).to(tl.float32)
+            decoded = halves.reshape(valid.shape[0], WIDTH // 32, 32) * (scales[0] * fp8_unit(tl.float16))[:, :, None]
+        elif IN_PAIRS:
             decoded = _in_pairs(planes, quads, scales, offsets, BITS, dtype)
         else:
             decoded = _in_float32(planes, quads, BITS) * _by_group(scales, 32)

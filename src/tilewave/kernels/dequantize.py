@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from tilewave.formats.lattice import grid
+from tilewave.formats.table import FP4_DOUBLED
 from tilewave.kernels.addressing import Rows, row_start, rows
 from tilewave.kernels.numbers import INTERPRETED
 from tilewave.runtime.compat.language import is_amd, is_nvidia
@@ -36,6 +37,10 @@ class Planes(NamedTuple):
     groups: tl.constexpr  # in a unit, each with its own sub-scale; 0 if the format has none
     float_subs: tl.constexpr
     ternary: tl.constexpr
+    fp4: tl.constexpr  # whether the table is FP4's, doubled
+    float_codes: tl.constexpr
+    row_scale: tl.constexpr
+    reach: tl.constexpr  # how far a level lies from 0 at most, or from the middle code if there is an offset
     grid: tl.tensor  # the rest is for lattices; this repeats `low` in other formats
     entry: tl.constexpr  # 0 in other formats
     own_bits: tl.constexpr
@@ -61,6 +66,10 @@ def stored(buffer: TensorSpec) -> Any:
         "groups": 32 // format.group if format.sub_bytes else 0,
         "float_subs": format.float_subs,
         "ternary": format.ternary,
+        "fp4": format.table == FP4_DOUBLED,
+        "float_codes": format.float_codes,
+        "reach": max(map(abs, lattice.levels if lattice else format.table), default=2 ** max(format.bits - 1, 0)),
+        "row_scale": format.row_scale,
         **{name: getattr(lattice, name, 0) for name in ("entry", "own_bits", "shared_bits", "sub_bits", "gain", "odd")},
     }
     return Planes(
@@ -149,9 +158,14 @@ def _half(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def scale_index(planes: Planes, units: tl.tensor) -> tl.tensor:
+    return units * 0 if planes.row_scale else units // planes.units
+
+
+@triton.jit
 def load_factors(planes: Planes, place: tl.tuple, units: tl.tensor, mask: tl.tensor) -> tl.tuple:
     """The stored scales and sub-scales of rows [R] and units [1 or R, U], for `decode_factors`."""
-    word = tl.load(row_start(planes.scales, place)[:, None] + units // planes.units, mask, 0)
+    word = tl.load(row_start(planes.scales, place)[:, None] + scale_index(planes, units), mask, 0)
     if planes.groups == 0:
         return word, word
     else:
@@ -164,6 +178,8 @@ def decode_factors(planes: Planes, loaded: tl.tuple) -> tl.tuple:
     word, subs = loaded[0].to(tl.int32), loaded[1].to(tl.int32)
     if planes.exponent_scale:
         scale = tl.where(word < 2, (word + 1) << 21, (word - 1) << 23).to(tl.float32, bitcast=True)
+    elif planes.float_codes:
+        scale = word.to(tl.float32, bitcast=True)
     else:
         scale = _half(word)
     offset = _half(word >> 16)

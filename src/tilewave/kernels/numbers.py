@@ -11,6 +11,7 @@ INTERPRETED = tl.constexpr(compiler.INTERPRETING)
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
+ROUNDER = tl.constexpr(12582912.0)  # 1.5 * 2^23: adding it leaves the nearest integer in the low bits
 NEG_INF = tl.constexpr(float("-inf"))
 
 

@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from tilewave.runtime.compat.language import is_nvidia, is_rdna
+from tilewave.runtime.compat.language import architecture, is_nvidia, is_rdna
 
 BOTH = gl.constexpr(0x10001)  # times a 16-bit pattern: that pattern in both halves
 
@@ -15,10 +15,20 @@ def _instruction(name: str, dtype: gl.dtype) -> str:
     return f"{name}.{'bf16x2' if dtype == gl.bfloat16 else 'f16x2'} $0, $1, $2{', $3' * (name == 'fma.rn')};"
 
 
-@gluon.jit
-def paired(NAME: gl.constexpr, dtype: gl.constexpr, a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
-    """Arithmetic on words that each hold two values."""
-    return gl.inline_asm_elementwise(_instruction(NAME, dtype), "=r,r,r,r", [a, b, c], gl.int32, True, 1)
+@triton.constexpr_function
+def _instruction_for(name: str, dtype: gl.dtype, chip: str) -> str:
+    """Before Hopper, bfloat16 has only the fused multiply-add."""
+    if dtype != gl.bfloat16 or name == "fma.rn" or not chip.startswith("sm8"):
+        return _instruction(name, dtype)
+    constant, operands = ("0xBF80BF80", "$2, k, $1") if name == "sub.rn" else ("0x80008000", "$1, $2, k")
+    return f"{{.reg .b32 k; mov.b32 k, {constant}; fma.rn.bf16x2 $0, {operands};}}"
+
+
+@triton.jit
+def paired(NAME: tl.constexpr, dtype: tl.constexpr, a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """NVIDIA only: arithmetic on words that each hold two values."""
+    text: tl.constexpr = _instruction_for(NAME, dtype, architecture())
+    return tl.inline_asm_elementwise(text, "=r,r,r,r", [a, b, c], tl.int32, True, 1)
 
 
 @triton.jit
@@ -45,6 +55,25 @@ def whole(dtype: gl.dtype) -> int:
     return 0x4300 if dtype == gl.bfloat16 else 0x6400
 
 
+@triton.constexpr_function
+def in_halves(bits: int) -> int:
+    """A 16-bit pattern in both halves of a signed word."""
+    return (bits * 0x10001 + 2**31) % 2**32 - 2**31
+
+
+@triton.constexpr_function
+def fp8_unit(dtype: tl.dtype) -> float:
+    """The exponents' biases differ, so `fp8_pairs` gives values that are this many times too small."""
+    return 2.0 ** (120 if dtype == tl.bfloat16 else 8)
+
+
+@triton.jit
+def fp8_pairs(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Of the FP8 values in the upper byte of each half."""
+    SHIFT: tl.constexpr = 4 if dtype == tl.bfloat16 else 1
+    return masked(words >> SHIFT, in_halves(0x7F00 >> SHIFT), words & in_halves(0x8000))
+
+
 @gluon.jit
 def rounded_pair(low: gl.tensor, high: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """Two float32 values as one word."""
@@ -62,6 +91,16 @@ def halves(words: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 def apart(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """`halves` outside Gluon."""
     return tl.join(words.to(tl.int16), (words >> 16).to(tl.int16)).to(dtype, bitcast=True)
+
+
+@triton.jit
+def bytes_of(words: tl.tensor) -> tl.tensor:
+    """As int8, on two new last axes. NVIDIA's compilers would take each word apart and put it together again."""
+    if is_nvidia():
+        twice = tl.join(words, words)
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [tl.join(twice, twice)], tl.int8, True, 4)
+    else:
+        return tl.join(tl.join(words, words >> 16), tl.join(words >> 8, words >> 24)).to(tl.int8)
 
 
 @triton.jit

@@ -16,7 +16,6 @@ from tilewave.layers.norm import Normed
 from tilewave.ops.experts import project_experts
 from tilewave.ops.linear.eager import gated
 from tilewave.ops.linear.problem import Gate
-from tilewave.ops.norm import rms_norm
 from tilewave.ops.route import Routing, route
 from tilewave.runtime.preference import preferred
 from tilewave.runtime.tensor_spec import Tensors
@@ -54,9 +53,10 @@ class Router:
     def gates_shared(self) -> bool:
         return len(self.weight) > self.routing.experts
 
-    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's experts, and their routing weights."""
-        return route(x, self.weight, self.routing, bias=self.bias, preference=self.preference, gains=self.gains)
+    def __call__(self, x: Normed) -> tuple[Tensor, Tensor, Tensor]:
+        """x after its norm, each token's experts, and their routing weights."""
+        vectors: dict[str, Any] = {"bias": self.bias, "preference": self.preference, "gains": self.gains}
+        return route(x.x, self.weight, self.routing, **vectors, norm=x.weight, epsilon=x.epsilon)
 
 
 class Stack(NamedTuple):
@@ -159,8 +159,7 @@ class Mixture:
         return cls(router, experts, Mlp.load(weights / "shared_experts", config, shared_size) if shared_size else None)
 
     def __call__(self, x: Normed, residual: Tensor | None = None) -> Tensor:
-        normed = rms_norm(*x)
-        experts, routing_weights = self.router(normed)
+        normed, experts, routing_weights = self.router(x)
         if self.shared and self.router.gates_shared:
             return self.experts(normed, experts, routing_weights, self.shared(normed), residual)
         return self.experts(

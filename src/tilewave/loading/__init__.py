@@ -21,6 +21,7 @@ _NATIVE_ONLY = {
     "cache_tokens needs": ["cache_tokens"],
     "step_tokens needs": ["step_tokens"],
     "k_format and v_format need": ["k_format", "v_format"],
+    "activation_bits needs": ["activation_bits"],
     "gpu_memory needs": ["gpu_memory"],
     "cpu_expert_layers needs": ["cpu_expert_layers"],
     "tensor_split needs": ["tensor_split"],

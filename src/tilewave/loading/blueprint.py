@@ -19,7 +19,7 @@ from tilewave.checkpoints.read_ahead import read_ahead
 from tilewave.checkpoints.weights import Layout, WeightLoader
 from tilewave.engine import warm_up
 from tilewave.engine.buckets import StepSize
-from tilewave.engine.device_memory import CONTEXT_BYTES
+from tilewave.engine.device_memory import CONTEXT_BYTES, working_bytes
 from tilewave.engine.graphs import Graphs
 from tilewave.engine.kv_cache.memory import step_tokens
 from tilewave.engine.limits import Limits
@@ -31,7 +31,7 @@ from tilewave.layers.decoder import Decoder
 from tilewave.loading import drafts
 from tilewave.loading.fitting import Fit, fit, fit_on_several
 from tilewave.loading.options import LoadOptions
-from tilewave.loading.precision import activation_type, sixteen_bit_type
+from tilewave.loading.precision import activation_type, rounding, sixteen_bit_type
 from tilewave.offload import splitting
 from tilewave.offload.host_weights import HostWeights
 from tilewave.offload.placement import Needs, Placement
@@ -42,6 +42,8 @@ from tilewave.runtime.preference import Preference
 _META = torch.device("meta")
 _MOST_DRAFTED = 7  # tokens, where their count adapts
 _LEAST_ROOM_BESIDE_A_DRAFT = 3  # times its weights
+_LONG_STEPS, _LONG_STEP_PROCESSORS = (8192, 4096), 80  # on a smaller GPU such a step would take many seconds
+_LONG_STEP_SHARE = 0.2  # of what the weights leave, that such a step may take with its KV cache
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Blueprint:
         device, backend = options.chosen_device(), options.backend
         dtype = activation_type(options, device, checkpoint)
         layout: Layout = "file" if _has_cpu_kernels(device, backend) else "planes"
-        rounds = layout == "file" and (options.dtype is None or dtype != torch.float32)
+        rounds = rounding(options, device, checkpoint, dtype) if layout == "file" or device.type == "cuda" else None
         preference = Preference(None if backend == "cpu" else backend, rounds)
         weights = WeightLoader(checkpoint, _META, dtype, layout=layout, preference=preference)
         skeleton = architecture.build(weights)
@@ -132,7 +134,7 @@ class Blueprint:
     def cache_format(self) -> CacheFormat:
         """Where a CPU rounds the activations to 8 bits, the KV cache has 16 by default, as in llama.cpp."""
         formats, dtype = self.options.cache_formats(), self.skeleton.dtype
-        is_rounded = self.weights.preference.rounds_activations and self.weights.is_quantized
+        is_rounded = self.layout == "file" and self.weights.preference.rounds_activations and self.weights.is_quantized
         if is_rounded and dtype == torch.float32 and None in formats:
             dtype = sixteen_bit_type(self.weights.checkpoint)
         return CacheFormat.of(*formats, self.skeleton.cache_specs, dtype)
@@ -154,7 +156,7 @@ class Blueprint:
             device_bytes=allowed and allowed - weight_bytes,
             cache_ram=options.bytes_of("cache_ram"),
         )
-        tokens = options.step_tokens or self.fit.step_tokens or step_tokens(self.skeleton.cache_specs, format, limits)
+        tokens = options.step_tokens or self.fit.step_tokens or self._step_tokens(format, limits)
         return replace(limits, step_tokens=tokens, sequences=min(options.sequences, tokens))
 
     def runner(self, steps: Sequence[StepSize] | None = None) -> NativeRunner:
@@ -203,10 +205,21 @@ class Blueprint:
     def _is_unified(self) -> bool:
         return self.device.type == "cuda" and memory.shares_host_memory(self.device)
 
+    def _step_tokens(self, format: CacheFormat, limits: Limits) -> int:
+        """Longer steps give each expert more rows, and fill a large GPU's last wave better."""
+        target = targets.installed(self.device.index) if self.device.type == "cuda" else None
+        if target and target.processors >= _LONG_STEP_PROCESSORS and not self.fit.description:
+            left = (_room(self.options, self.device) or 0) - self.weight_bytes
+            for tokens in _LONG_STEPS:
+                cost = working_bytes(self.skeleton, format, tokens, tokens, 0)
+                if tokens <= limits.context and cost <= _LONG_STEP_SHARE * left:
+                    return tokens
+        return step_tokens(self.skeleton.cache_specs, format, limits)
+
     def _host_weights(self) -> HostWeights | None:
         if not self.fit.placement:
             return None
-        rounds = self.skeleton.dtype != torch.float32
+        rounds = self.skeleton.dtype != torch.float32 and self.options.activation_bits != 16
         return HostWeights(self.fit.placement, self.device, is_unified=self._is_unified, rounds=rounds)
 
     def _read_weights(self, progress: Progress, on_host: HostWeights | None) -> Decoder:

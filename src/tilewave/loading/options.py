@@ -27,6 +27,7 @@ class LoadOptions:
 
     device: str | torch.device | None = None
     dtype: str | torch.dtype | None = None
+    activation_bits: int | None = None
     k_format: str | None = None
     v_format: str | None = None
     context: int | None = None
@@ -47,6 +48,8 @@ class LoadOptions:
     def __post_init__(self) -> None:
         check_backend(self.backend)
         self.cache_formats()
+        if self.activation_bits not in (None, 8, 16):
+            raise InvalidValueError(f"activation_bits is {self.activation_bits!r:.40}; it must be 8, 16 or None")
         limits = {"context": 2**62, "cache_tokens": 2**62, "step_tokens": MAX_STEP_TOKENS, "sequences": MAX_SEQUENCES}
         limits["draft_tokens"] = MAX_DRAFT_TOKENS
         if not isinstance(self.draft, str | os.PathLike | None):

@@ -1,4 +1,4 @@
-"""The type that a model computes in."""
+"""The type that a model computes in, and whether its matmuls round to 8 bits."""
 
 import torch
 
@@ -8,7 +8,9 @@ from tilewave.errors import InvalidValueError
 from tilewave.formats.codec import FLOAT_TYPES
 from tilewave.layers.cache import float_type
 from tilewave.loading.options import LoadOptions
+from tilewave.runtime.preference import Rounding
 from tilewave.runtime.tensor_spec import FLOATS, type_name
+from tilewave.target import installed
 
 _TYPES = {name: dtype for short, dtype in FLOAT_TYPES.items() if dtype in FLOATS for name in (short, type_name(dtype))}
 
@@ -27,6 +29,18 @@ def activation_type(options: LoadOptions, device: torch.device, checkpoint: Chec
         return torch.float16
     has_bfloat16 = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if has_bfloat16 else torch.float32
+
+
+def rounding(options: LoadOptions, device: torch.device, checkpoint: Checkpoint, dtype: torch.dtype) -> Rounding:
+    """By default where that pays: on a CPU, for FP8 if the checkpoint asks, and where 8 bits are four times as fast."""
+    if options.activation_bits:
+        return options.activation_bits == 8
+    if device.type != "cuda":
+        return options.dtype is None or dtype != torch.float32
+    target = installed(device.index)
+    if checkpoint.fp8_activations is not None:
+        return checkpoint.fp8_activations or None
+    return True if target and target.rates.integer >= 4 * target.rates.matrix else None
 
 
 def sixteen_bit_type(checkpoint: Checkpoint) -> torch.dtype:

@@ -72,7 +72,7 @@ class MlpBesideExperts:
 
     def __call__(self, x: Normed, residual: Tensor | None = None) -> Tensor:
         after_mlp, before_router, before_experts, after_experts = self.norms
-        routed = self.experts(before_experts.apply(x.x), *self.router(before_router.apply(x.x)))
+        routed = self.experts(before_experts.apply(x.x), *self.router(before_router(x.x))[1:])
         return after_experts.apply(routed, residual=after_mlp.apply(self.mlp(x), residual=residual))
 
 

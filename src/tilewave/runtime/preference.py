@@ -6,10 +6,13 @@ from typing import NamedTuple
 
 from tilewave.runtime.context import setting
 
+# Whether activations may be rounded to 8 bits for quantized weights. With None, only a GPU's one-row kernel does so.
+Rounding = bool | None
+
 
 class Preference(NamedTuple):
     backend: str | None = None  # of the calls that name none. `hopper` is forced on attention alone
-    rounds_activations: bool = False  # to 8 bits, where the `cpu` back end multiplies them by quantized weights
+    rounds_activations: Rounding = None
 
 
 _NONE = Preference()

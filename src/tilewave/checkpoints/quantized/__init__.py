@@ -1,6 +1,6 @@
 """Quantized safetensors. A scheme's reader turns a module's tensors into one weight, in one of ggml's formats.
 
-Activations are never rounded as the scheme would have them, so the scales for those are passed over.
+Activations get their scales as they are rounded, so any that are stored for them are passed over.
 """
 
 import re
@@ -45,6 +45,24 @@ def check(settings: Any) -> None:
         if (value := settings.get(key)) is not None and value not in allowed:
             reads = " or ".join(map(repr, allowed))
             raise ModelError(f"the weights are quantized by {method} with {key} {value!r:.40}; tilewave reads {reads}")
+
+
+def fp8_activations(settings: Mapping[str, Any]) -> bool | None:
+    """As `Checkpoint.fp8_activations`."""
+
+    def is_fp8(group: Any, part: str) -> bool:
+        scheme = group.get(part) if isinstance(group, dict) else None
+        return isinstance(scheme, dict) and (scheme.get("type"), scheme.get("num_bits")) == ("float", 8)
+
+    if settings["quant_method"] == "fp8" or settings.get("quant_algo") == "FP8":
+        return True
+    groups = settings.get("config_groups")
+    asked = [
+        is_fp8(one, "input_activations")
+        for one in (groups.values() if isinstance(groups, dict) else ())
+        if is_fp8(one, "weights")
+    ]
+    return all(asked) if asked else None
 
 
 def weights(files: Files, settings: Mapping[str, Any] | None) -> list[Weight]:

@@ -11,11 +11,11 @@ from torch import Tensor
 from tilewave.checkpoints.quantized.stored import Files, Weight, fields_of
 from tilewave.errors import ModelError
 from tilewave.formats.qtensor import QTensor, from_codes, over_blocks
-from tilewave.formats.table import named
+from tilewave.formats.table import Format, named
 from tilewave.runtime.launch import ceil_div
 
 _CPU = torch.device("cpu")
-_FP8, _NVFP4, _MXFP4, _F32 = map(named, ("f8_e4m3", "nvfp4", "mxfp4", "f32"))
+_FP8, _BY_ROW, _BY_BLOCK, _NVFP4, _MXFP4, _F32 = map(named, ("f8_e4m3", "f8_row", "f8_block", "nvfp4", "mxfp4", "f32"))
 
 
 def fp8(files: Files, settings: Mapping[str, Any]) -> Iterator[Weight]:
@@ -25,12 +25,18 @@ def fp8(files: Files, settings: Mapping[str, Any]) -> Iterator[Weight]:
         scales = inverse if inverse in files else f"{module}.weight_scale"
         shape, scale_shape = files.shape(codes), files.shape(scales)
         weight = partial(Weight, codes, (codes, scales), shape)
-        if prod(scale_shape) == 1 or scale_shape in (shape[:1], [shape[0], 1]):
+        is_by_row = prod(scale_shape) == 1 or scale_shape in (shape[:1], [shape[0], 1])
+        block = [shape[0] // prod(scale_shape), shape[1]] if is_by_row else _block_of(settings)
+        if not is_by_row:
+            files.expect(scales, *map(ceil_div, shape, block))
+        if shape[1] % _BY_ROW.block == 0 and block[1] % _BY_ROW.block == 0:
+            format = _BY_ROW if is_by_row else _BY_BLOCK
+            yield weight(format, partial(_fp8_blocks, files, codes, scales, block, format))
+        elif is_by_row:
             yield weight(_FP8, partial(_fp8_codes, files, codes), partial(_factors, files, scales))
         else:
-            block = _block_of(settings)
-            files.expect(scales, *map(ceil_div, shape, block))
-            yield weight(_F32, partial(_fp8_values, files, codes, scales, block), unpacked_for="FP8 in blocks")
+            cause = f"FP8 in blocks that are no multiple of {_BY_BLOCK.block} inputs"
+            yield weight(_F32, partial(_fp8_values, files, codes, scales, block), unpacked_for=cause)
 
 
 def nvfp4(files: Files, settings: Mapping[str, Any]) -> Iterator[Weight]:
@@ -77,10 +83,25 @@ def _fp8_codes(files: Files, name: str, device: torch.device) -> QTensor:
     return over_blocks(codes.view(torch.uint8), _FP8, codes.shape)
 
 
+def _fp8_scales(files: Files, name: str, values: Tensor, block: list[int], width: int) -> Tensor:
+    """One for every `width` inputs of each row."""
+    (height, inputs), device = values.shape, values.device
+    scales = files.read(name, device).float().view(ceil_div(height, block[0]), -1)
+    return scales[torch.arange(height, device=device) // block[0]][
+        :, torch.arange(0, inputs, width, device=device) // block[1]
+    ]
+
+
+def _fp8_blocks(
+    files: Files, codes: str, scales: str, block: list[int], format: Format, device: torch.device
+) -> QTensor:
+    values = files.read(codes, device).view(torch.uint8)
+    return from_codes(values, _fp8_scales(files, scales, values, block, format.block), format)
+
+
 def _fp8_values(files: Files, codes: str, scales: str, block: list[int], device: torch.device) -> Tensor:
     values = files.read(codes, device).float()
-    rows, columns = (torch.arange(size, device=device) // each for size, each in zip(values.shape, block, strict=True))
-    return values.mul_(files.read(scales, device).float()[rows][:, columns])
+    return values.mul_(_fp8_scales(files, scales, values, block, 1))
 
 
 def _nvfp4_codes(files: Files, codes: str, scales: str, device: torch.device) -> QTensor:

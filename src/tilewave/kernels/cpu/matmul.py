@@ -57,7 +57,7 @@ def loops(layout: Layout, inputs: int, tokens: range, *, rounds: bool) -> Loops:
     format = layout.format
     constants = layout, inputs % SPAN if format.fused else 0, rounds
     several, one = Routine(_several_tokens, _CALL, constants), Routine(_one_token, _CALL, constants)
-    if format.fused and not rounds:
+    if format.has_integers and not rounds:
         one = several
     if max(tokens) == 1 and one != several:
         return Loops(one, one, one)
@@ -107,6 +107,12 @@ def _one_token(layout: Layout, tail: int, rounds: bool, *arguments: Value) -> No
                 for place, piece in enumerate(Span(blocks, count).pieces()):
                     activations = StoredPiece.load(x + (index * ROUNDED_SPAN_BYTES + place * piece_bytes()))
                     _add_product(total, StoredPiece(*piece), activations, format)
+        elif format.float_codes:
+            for index, count in spans(call.inputs, tail):
+                blocks, width = row.after(index * SPAN), total.value.lanes
+                blocks.after(ahead).prefetch(count)
+                for first, values in Span(blocks, count).scaled_fp8(width):
+                    total.value = fma(values, array_at(x, 0)[Lanes(index * SPAN + first, width)], total.value)
         else:
             for lanes in vectors(call.inputs, total.value.lanes):
                 row.after(lanes.start + ahead).prefetch(lanes.width)

@@ -17,7 +17,7 @@ from tilewave.kernels.cpu import primitives
 from tilewave.kernels.cpu.fields import Lane, flags, gather, lane_of
 from tilewave.kernels.cpu.layouts import Blocks
 from tilewave.runtime.cpu import ir
-from tilewave.runtime.cpu.arrays import Array, Lanes, local
+from tilewave.runtime.cpu.arrays import Array, Lanes, array_at, local
 from tilewave.runtime.cpu.ir import Value, where
 
 SPAN = 256
@@ -75,6 +75,10 @@ class Span:
     def store_floats(self, out: Array, start: Value | int) -> None:
         """The values, in the order in which they are stored."""
         width = ir.isa().lanes
+        if self._format.float_codes:
+            for first, values in self.scaled_fp8(width):
+                out[Lanes(start + first, width)] = values
+            return
         codes, scales, offsets = local(width, 4, dtype=torch.int32), local(width), local(width)
         for index, piece in enumerate(self.pieces()):
             words = ir.concatenate([vector.view("i32") for vector in piece.codes])
@@ -88,6 +92,16 @@ class Span:
                 values = levels.to("float") * scales[lane]
                 place = Lanes(start + (lane + index * width) * LANE_VALUES, LANE_VALUES)
                 out[place] = values if piece.offsets is None else values - offsets[lane]
+
+    def scaled_fp8(self, width: int) -> Iterator[tuple[int, Value]]:
+        """Each vector of a format with `float_codes`, and the place of its first value."""
+        format = self._format
+        assert format.low
+        for start in range(0, self._count, format.block):
+            block = self._blocks.after(start)
+            codes = array_at(block.address(format.low.start), 0, dtype=torch.float8_e4m3fn)
+            scale = block.address(format.scale_start).load("float")
+            yield from ((start + first, codes[Lanes(first, width)] * scale) for first in range(0, format.block, width))
 
     def _gather(self, firsts: Sequence[int], *fields: Callable[[int], Lane]) -> list[Value]:
         """A vector for each field, which is given the index in its block of a lane's first value."""

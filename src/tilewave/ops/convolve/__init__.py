@@ -27,6 +27,7 @@ def convolve(
 
     `state`, float32 [slots, W - 1, C], holds each sequence's last tokens, and is brought up to date: with `kept`, by
     only that many tokens of each. `unit_heads` is the count and size of the leading heads that are scaled to length 1.
+    The op just before must have written neither the state nor the sequences' places, which are read while it ends.
     """
     tensors = {"x": x, "weight": weight, "state": state, "state_slots": state_slots}
     tensors |= {name: tensor for name, tensor in (("cu_seqlens", cu_seqlens), ("kept", kept)) if tensor is not None}

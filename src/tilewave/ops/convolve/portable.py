@@ -27,13 +27,17 @@ def plan(problem: Convolution, target: Target) -> Plan:
 
 
 @triton.jit
-def _history(
-    x: Rows, state: Rows, where: tl.tuple, tokens: tl.tensor, channels: tl.tensor, end: tl.tensor, WIDTH: tl.constexpr
+def _old(
+    state: Rows, slot: tl.tensor, exists: tl.tensor, tokens: tl.tensor, span: tl.tuple, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """[tokens, channels] of a sequence. Those before its token 0 are in the state."""
-    outer, first, length, slot = where
-    new = load_floats(x, (outer, first + tokens), (tokens >= 0) & (tokens < length), channels, end)
-    return new + load_floats(state, (slot, tokens + (WIDTH - 1)), tokens < 0, channels, end)
+    """[tokens, channels], for those before a sequence's token 0, and else zeros."""
+    return load_floats(state, (slot, tokens + (WIDTH - 1)), exists & (tokens < 0), span[0], span[1])
+
+
+@triton.jit
+def _new(x: Rows, where: tl.tuple, tokens: tl.tensor, span: tl.tuple) -> tl.tensor:
+    outer, first, length = where
+    return load_floats(x, (outer, first + tokens), (tokens >= 0) & (tokens < length), span[0], span[1])
 
 
 @triton.jit
@@ -52,18 +56,20 @@ def convolve(
     BLOCK: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    pdl_wait(USE_PDL)
     sequence, start = find_chunk(batch, tl.program_id(0), CHUNK)
     outer, first, length = find_tokens(batch, sequence)
     slot, exists = find_state(batch, sequence)
+    head, steps = tl.program_id(1), tl.arange(0, CHUNK)
+    channels, end = head * SIZE + tl.arange(0, BLOCK), tl.minimum((head + 1) * SIZE, CHANNELS)
+    where, span = (outer, first, length), (channels, end)
+    values, taps = tl.zeros([CHUNK, BLOCK], tl.float32), ()  # type: tl.tensor, tl.tuple
+    for tap in tl.static_range(WIDTH):
+        taps = taps + (load_floats(weight, (tl.full([1], tap, tl.int32),), None, channels, end),)
+        values += _old(state, slot, exists, start + steps + (tap + 1 - WIDTH), span, WIDTH) * taps[tap]
+    pdl_wait(USE_PDL)  # all that was read while x was still being made
     if exists & (start < length):
-        head, steps = tl.program_id(1), tl.arange(0, CHUNK)
-        channels, end = head * SIZE + tl.arange(0, BLOCK), tl.minimum((head + 1) * SIZE, CHANNELS)
-        where = (outer, first, length, slot)
-        values = tl.zeros([CHUNK, BLOCK], tl.float32)
         for tap in tl.static_range(WIDTH):
-            factors = load_floats(weight, (tl.full([1], tap, tl.int32),), None, channels, end)
-            values += _history(x, state, where, start + steps + (tap + 1 - WIDTH), channels, end, WIDTH) * factors
+            values += _new(x, where, start + steps + (tap + 1 - WIDTH), span) * taps[tap]
         if SILU:
             values /= 1 + tl.exp(-values)
         if head < unit_heads:
@@ -72,6 +78,7 @@ def convolve(
         store_rows(out, starts, start + steps < length, channels, end, values)
         if start == 0:
             kept = find_kept(batch, sequence, length)
-            last = _history(x, state, where, kept + steps + (1 - WIDTH), channels, end, WIDTH)
+            tokens = kept + steps + (1 - WIDTH)
+            last = _new(x, where, tokens, span) + _old(state, slot, exists, tokens, span, WIDTH)
             tl.debug_barrier()  # every thread has read the old state
             store_rows(state, row_start(state, (slot, steps)), steps < WIDTH - 1, channels, end, last)

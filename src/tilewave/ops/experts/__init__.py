@@ -10,6 +10,7 @@ from tilewave.ops.linear.problem import Gate
 from tilewave.runtime.backends import Backend, Gluon, Llvm, Torch, Triton
 from tilewave.runtime.dispatch import Op
 from tilewave.runtime.library import Compiled
+from tilewave.runtime.preference import Rounding
 from tilewave.runtime.tensor_spec import Tensors
 
 _BACKENDS: list[Backend] = [
@@ -40,7 +41,7 @@ def project_experts(
     bias: Tensor | None = None,
     *,
     more: Stored | None = None,
-    rounds: bool = False,
+    rounds: Rounding = None,
     gate: Gate | None = None,
     routing_weights: Tensor | None = None,
     shared: Tensor | None = None,

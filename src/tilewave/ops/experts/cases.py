@@ -11,9 +11,10 @@ from tilewave.formats.qtensor import values_of
 from tilewave.formats.table import FORMATS, named
 from tilewave.ops.case import Random, Trial, nmse
 from tilewave.ops.experts import expert_linear, project_experts
-from tilewave.ops.linear.cases import LIMITS, ROUNDED_LIMIT, random_weight
+from tilewave.ops.linear.cases import limit_for, random_weight
 from tilewave.ops.linear.problem import Gate
 from tilewave.ops.linear.reference import gated
+from tilewave.runtime.preference import Rounding
 from tilewave.runtime.tensor_spec import type_name
 
 
@@ -31,7 +32,7 @@ class ExpertCase:
     bias: bool = True
     gate: Gate | None = None
     mixed: bool = False  # with routing weights, a shared expert and a residual
-    rounds: bool = False
+    rounds: Rounding = None
     more: str = ""  # the format of a second stack, which has the second half of the outputs
 
     op = "expert_linear"
@@ -40,7 +41,7 @@ class ExpertCase:
     def name(self) -> str:
         shape = f"{self.tokens}x{self.inputs}x{self.outputs},{self.chosen} of {self.experts} {self.routing}"
         extras = ["own inputs" * self.own_inputs, "no bias" * (not self.bias), self.gate, "mixed" * self.mixed]
-        extras += ["8-bit" * self.rounds, self.more]
+        extras += ["8-bit" * bool(self.rounds), self.more]
         return ",".join(filter(None, [self.format, type_name(self.dtype), shape, *extras]))
 
     @property
@@ -83,8 +84,7 @@ class ExpertCase:
             return nmse(out, want)
 
         few = self.tokens == 1 or 2 * self.tokens * self.chosen <= self.experts
-        is_rounded = self.rounds or (few and dtype.itemsize == 2)
-        limit = ROUNDED_LIMIT if is_rounded and named(self.format).fused else LIMITS[dtype]
+        limit = limit_for(self.format, dtype, self.rounds, is_one_row=few)
         if self.gate or fused or self.rounds:
             fused |= {"gate": self.gate, "rounds": self.rounds}
             return Trial(project_experts, (x, weight, experts, bias), fused, error, limit)
@@ -108,6 +108,11 @@ def conformance() -> Iterator[ExpertCase]:
         yield ExpertCase("q4_K", tokens, outputs=152, gate="silu", bias=False, routing="skewed")
         yield ExpertCase("mxfp4", tokens, inputs=96, gate="clamped")
         yield ExpertCase("q5_0", tokens, inputs=96, own_inputs=True, mixed=True)
+    yield ExpertCase("q6_K", 2, experts=24, chosen=6, routing="wild", own_inputs=True, mixed=True)
+    yield ExpertCase("q4_K", 1, chosen=3, own_inputs=True, mixed=True, bias=False, dtype=torch.bfloat16)
+    yield ExpertCase("q4_K", 90, experts=3, gate="silu", rounds=True)
+    yield ExpertCase("f8_block", 90, experts=3, own_inputs=True, mixed=True, rounds=True)
+    yield ExpertCase("mxfp4", 520, experts=2, inputs=128, gate="clamped")
     yield ExpertCase("q6_K", 3, experts=16, gate="gelu")
     yield ExpertCase("q8_0", 50, outputs=200, inputs=704, own_inputs=True, mixed=True)
     yield ExpertCase("q4_K", 300, experts=2, chosen=1, routing="skewed")

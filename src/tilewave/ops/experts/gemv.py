@@ -8,7 +8,7 @@ from tilewave.kernels.dequantize import Planes
 from tilewave.kernels.overlap import pdl_wait
 from tilewave.ops.experts.grouped import Choices, load_experts
 from tilewave.ops.linear.epilogue import Matrix, Output
-from tilewave.ops.linear.gemv import Row, multiply
+from tilewave.ops.linear.gemv import Mixing, Row, multiply
 
 
 @triton.jit
@@ -39,3 +39,36 @@ def expert_gemv(stack: Matrix, x: Rows, choices: Choices, row: Row, output: Outp
         for first in range(tl.program_id(0) * row.threads, output.columns, tl.num_programs(0) * row.threads):
             columns = first + tl.arange(0, row.threads)
             tl.store(out + columns, tl.zeros([row.threads], out.dtype.element_ty), columns < output.columns)
+
+
+@triton.jit
+def mixing_gemv(
+    stack: Matrix,
+    x: Rows,
+    choices: Choices,
+    terms: tl.tuple,
+    row: Row,
+    output: Output,
+    CHOSEN: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """Axis 1 of the grid takes the tokens. `terms` is their routing weights, and the shared expert's output or None."""
+    token = tl.program_id(1)
+    routing_weights = row_start(terms[0], (token,))
+    shared = routing_weights if terms[1] is None else row_start(terms[1], (token,))
+    multiply(
+        stack,
+        Row(row_start(x, (token,)), *row[1:]),
+        Output(
+            output.out + token.to(tl.int64) * output.columns,
+            *output[1:4],
+            of_expert(output.residual, token),
+            *output[5:],
+        ),
+        tl.program_id(0),
+        tl.num_programs(0),
+        USE_PDL,
+        Mixing(
+            row_start(choices.experts, (token,)), routing_weights, shared, choices.count, CHOSEN, terms[1] is not None
+        ),
+    )

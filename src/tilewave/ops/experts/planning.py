@@ -1,6 +1,7 @@
 """What both kernel back ends of `expert_linear` plan alike: the grouping before a matmul, and the mix after it."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 import triton.language as tl
@@ -11,7 +12,9 @@ from tilewave.ops.experts.grouped import Choices, Groups, group
 from tilewave.ops.experts.mix import mix
 from tilewave.ops.experts.problem import GROUPING, ExpertMatmul
 from tilewave.ops.linear import epilogue
+from tilewave.ops.linear.gemm import Work
 from tilewave.ops.linear.problem import Matmul
+from tilewave.ops.linear.tiles import Tile
 from tilewave.runtime.launch import Launch, Plan, ceil_div, options
 from tilewave.runtime.tensor_spec import QTensorSpec, TensorSpec
 from tilewave.target import Target
@@ -36,6 +39,7 @@ def one_pair(problem: ExpertMatmul) -> Matmul:
         gate=problem.gate,
         residual=None,
         out=TensorSpec.new(out.name, (1, out.shape[2]), out.dtype),
+        rounds=problem.rounds,
     )
 
 
@@ -48,6 +52,13 @@ def output(problem: ExpertMatmul) -> epilogue.Output:
     """With a row for each pair, and a bias for each expert."""
     all_pairs = epilogue.output(one_pair(problem))._replace(rows=problem.pairs)
     return all_pairs._replace(bias=rows(problem.bias, vector=1)) if problem.bias else all_pairs
+
+
+def tile_operands(problem: ExpertMatmul, weight: TensorSpec, groups: Groups, tile: Tile) -> tuple[Any, ...]:
+    """Those of a kernel that runs one of `linear`'s on each tile."""
+    sizes = map(tl.constexpr, (tile.columns, tile.rows, tile.step))
+    work = Work(problem.inputs // 32, ceil_div(problem.inputs, tile.step), None, tl.constexpr(0), *sizes)
+    return matrix(problem, weight), choices(problem), groups, work, output(problem)
 
 
 def add_grouping(plan: Plan, problem: ExpertMatmul, tile_rows: int, target: Target) -> Groups:

@@ -8,6 +8,7 @@ import torch
 from tilewave.errors import InvalidValueError
 from tilewave.ops.linear.problem import MAX_SIZE, Gate
 from tilewave.runtime.dispatch import TensorSpecs
+from tilewave.runtime.preference import Rounding
 from tilewave.runtime.tensor_spec import FLOATS, FP8, INDICES, QTensorSpec, TensorSpec
 
 MAX_EXPERTS = 2**12
@@ -17,7 +18,7 @@ GROUPING = ("order", "tile experts")  # what the `group` kernel writes
 
 class Settings(NamedTuple):
     gate: Gate | None
-    rounds: bool = False
+    rounds: Rounding = None
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,8 @@ class ExpertMatmul:
     """Each pair's product is x @ weight[expert].T + bias[expert], through a `gate` as in `linear`.
 
     out is the products. With `routing_weights` it is [T, N] instead: their weighted sum, plus the residual. A `shared`
-    expert's output is then one more term, with the last weight.
+    expert's output is then one more term, with the last weight. The op just before must not have written `experts`
+    or the weights, since a kernel reads them while that op ends.
     """
 
     x: TensorSpec  # [T, A, K], where A's stride may be 0
@@ -40,7 +42,7 @@ class ExpertMatmul:
     out: TensorSpec
     grouped_rows: int  # in a tile of an earlier call's grouping, if that is among the tensors
     more: TensorSpec | None = None  # a second stack, whose rows follow each expert's in `weight`
-    rounds: bool = False  # as in `linear`
+    rounds: Rounding = None
 
     @property
     def weights(self) -> list[TensorSpec]:

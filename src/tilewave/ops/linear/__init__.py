@@ -12,6 +12,7 @@ from tilewave.ops.linear.problem import Gate, Settings, check, weight_name
 from tilewave.runtime.backends import Backend, Gluon, Llvm, Torch, Triton
 from tilewave.runtime.dispatch import Op
 from tilewave.runtime.library import Compiled
+from tilewave.runtime.preference import Rounding
 from tilewave.runtime.tensor_spec import Tensors
 
 _BACKENDS: list[Backend] = [
@@ -44,7 +45,7 @@ def project(
     epsilon: float = 0.0,
     gate: Gate | None = None,
     residual: Tensor | None = None,
-    rounds: bool = False,
+    rounds: Rounding = None,
     backend: str | None = None,
 ) -> Tensor:
     """`linear` with a decoder's steps fused around it, which `problem.Matmul` describes."""

@@ -15,10 +15,12 @@ from tilewave.ops.case import Random, Trial, nmse
 from tilewave.ops.linear import linear, project
 from tilewave.ops.linear.problem import Gate
 from tilewave.ops.linear.reference import reference
+from tilewave.runtime.preference import Rounding
 from tilewave.runtime.tensor_spec import type_name
 
 LIMITS = {torch.float16: 1e-6, torch.bfloat16: 1e-4, torch.float32: 1e-10}
 ROUNDED_LIMIT = 2e-4  # with activations of 8 bits, which alone cost 3e-5
+FP8_LIMIT = 2e-3  # with activations in FP8, which alone cost 7e-4, and twice that through a gate
 EPSILON = 0.25  # large enough to matter
 
 
@@ -32,7 +34,7 @@ class LinearCase:
     fused: Literal["", "norm", "gated"] = ""  # a decoder's step: either has a norm and a residual
     second: str = ""  # the format of a second weight
     gate: Gate = "silu"
-    rounds: bool = False
+    rounds: Rounding = None
     in_planes: bool = False  # on a CPU too, as the weights of a GPU that lie in host memory are
 
     op = "linear"
@@ -51,7 +53,7 @@ class LinearCase:
                     self.fused,
                     self.second,
                     gate,
-                    "8-bit" * self.rounds,
+                    {True: "8-bit", False: "16-bit"}[self.rounds] if self.rounds is not None else "",
                     "planes" * self.in_planes,
                 ],
             )
@@ -76,9 +78,8 @@ class LinearCase:
                 return nmse(out, reference(x, weights, bias))
             return nmse(out, reference(x, weights, bias, norm, EPSILON, gate, residual))
 
-        is_rounded = self.rounds or (self.rows == 1 and self.dtype.itemsize == 2)
-        limit = ROUNDED_LIMIT if is_rounded and named(self.format).fused else LIMITS[self.dtype]
-        if not self.fused and not self.rounds and not isinstance(weights[0], Tensor):
+        limit = limit_for(self.format, self.dtype, self.rounds, is_one_row=self.rows == 1)
+        if not self.fused and self.rounds is None and not isinstance(weights[0], Tensor):
             return Trial(linear, (x, weights[0], bias), {}, error, limit)
         step = {"norm": norm, "epsilon": EPSILON, "gate": gate, "residual": residual} if self.fused else {}
         return Trial(project, (x, weights, bias), step | {"rounds": self.rounds}, error, limit)
@@ -91,6 +92,17 @@ class LinearCase:
     def bytes_moved(self) -> int:
         activations = self.rows * (self.inputs + self.outputs) * self.dtype.itemsize
         return named(self.format).nbytes(self.outputs * self.inputs) + activations
+
+
+def limit_for(format: str, dtype: torch.dtype, rounds: Rounding, *, is_one_row: bool) -> float:
+    kind, is_half = named(format), dtype.itemsize == 2
+    if kind.float_codes and rounds and is_half:
+        return FP8_LIMIT
+    return (
+        ROUNDED_LIMIT
+        if kind.has_integers and (rounds or (rounds is None and is_one_row and is_half))
+        else LIMITS[dtype]
+    )
 
 
 def random_weight(shape: tuple[int, ...], format: str, dtype: torch.dtype, random: Random) -> Stored:
@@ -120,6 +132,16 @@ def conformance() -> Iterator[LinearCase]:
     yield from (LinearCase("q8_0", rows, fused="gated", gate="gelu") for rows in (1, 5, 37))
     yield LinearCase("q4_0", 5, fused="gated", second="f16")
     yield from (LinearCase("f16", rows, fused="gated") for rows in (1, 40))
+    yield from (LinearCase("q4_K", 1, inputs=inputs, fused="norm") for inputs in (2304, 3072))  # one tail, and two
+    yield LinearCase("q8_0", 1, inputs=1184, fused="gated")
+    yield LinearCase("q4_K", 1, rounds=False)
+    for name in ("mxfp4", "f8_block"):
+        yield from (LinearCase(name, rows, dtype=torch.bfloat16) for rows in (13, 37))
+    for name in ("q4_K", "q6_K", "q8_0", "q5_0", "iq4_xs", "iq2_xs", "f8_row", "f8_block"):
+        yield LinearCase(name, 70, rounds=True)
+    yield LinearCase("q4_K", 140, fused="norm", second="q6_K", rounds=True, dtype=torch.bfloat16)
+    yield LinearCase("q5_1", 70, inputs=96, outputs=144, fused="gated", rounds=True)
+    yield LinearCase("f8_row", 140, inputs=128, outputs=144, fused="gated", rounds=True, dtype=torch.bfloat16)
 
 
 def on_a_cpu() -> Iterator[LinearCase]:

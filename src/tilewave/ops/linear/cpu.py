@@ -16,6 +16,7 @@ from tilewave.runtime.cpu.arrays import Array, Lanes, local, vectors
 from tilewave.runtime.cpu.ir import Integer, Value, each
 from tilewave.runtime.cpu.tasks import CpuPlan, Records, Task
 from tilewave.runtime.launch import ceil_div
+from tilewave.runtime.preference import Rounding
 from tilewave.runtime.tensor_spec import QTensorSpec, TensorSpec
 
 _PLAIN = {dtype: name for name, dtype in FLOAT_TYPES.items()}
@@ -84,7 +85,7 @@ def operands(
     x: TensorSpec,
     matrices: Sequence[TensorSpec],
     counts: range,
-    rounds: bool,
+    rounds: Rounding,
     norm: TensorSpec | None = None,
     epsilon: float = 0.0,
 ) -> tuple[CpuPlan, list[Weight]]:
@@ -93,7 +94,7 @@ def operands(
     weights, column = [], 0
     for matrix in matrices:
         layout = layout_of(matrix)
-        form = activations.Form(rounds and layout.format.fused, layout.is_dealt)
+        form = activations.Form(bool(rounds) and layout.format.has_integers, layout.is_dealt)
         if form not in forms:
             forms[form] = activations.plan(x, norm, epsilon, form)
         loops = matmul.loops(layout, x.shape[-1], counts, rounds=form.rounds)

@@ -3,6 +3,9 @@
 Unpacking to floats cannot keep up with memory. So x is rounded to 8 bits in units of 32, as ggml does. A thread keeps
 its units of x in registers, and takes a unit of weights through eight 4-byte dot products.
 
+Threads come in powers of two, so the units beyond them lie in tails. There a quarter of the threads take each of a
+group's four rows.
+
 Every word and column has a tensor of its own, one element a thread. In a 2-D tile, loads of different widths would get
 different layouts, and meet through shared memory.
 """
@@ -12,7 +15,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewave.kernels.addressing import Rows
+from tilewave.kernels.addressing import row_start
 from tilewave.kernels.dequantize import (
     Planes,
     all_ones,
@@ -24,7 +27,7 @@ from tilewave.kernels.dequantize import (
     ternary_quad,
     ternary_word,
 )
-from tilewave.kernels.numbers import INTERPRETED, decode
+from tilewave.kernels.numbers import INTERPRETED, ROUNDER, decode
 from tilewave.kernels.overlap import pdl_wait, prefetch
 from tilewave.ops.linear.epilogue import Matrix, Output, gated, load_bias, load_residual, store
 
@@ -32,7 +35,6 @@ SPAN = tl.constexpr(64 if INTERPRETED else 1)  # groups in one tensor; the inter
 GROUP = tl.constexpr(4)  # rows of the weights that a program takes at once
 SLOTS = tl.constexpr(8)  # groups whose sums fill 32 lanes
 SHARED_GRID_BITS = tl.constexpr(2)  # of an index, beyond eight; larger grids would crowd programs out of shared memory
-ROUNDER = tl.constexpr(12582912.0)  # 1.5 * 2^23: adding it leaves the nearest integer in the low bits
 
 
 class Row(NamedTuple):
@@ -47,8 +49,19 @@ class Row(NamedTuple):
     biased: tl.constexpr
     residual: tl.constexpr
     threads: tl.constexpr
-    chunks: tl.constexpr  # units for each thread
+    tails: tl.constexpr
     nvidia: tl.constexpr
+
+
+class Mixing(NamedTuple):
+    """A token whose x is the inputs of its experts, end to end. So one pass gives their weighted sum."""
+
+    experts: tl.tensor  # the token's, and so are the next two
+    routing_weights: tl.tensor
+    shared: tl.tensor
+    count: tl.tensor  # of all the experts
+    chosen: tl.constexpr
+    has_shared: tl.constexpr
 
 
 @triton.jit
@@ -71,9 +84,9 @@ def _load_apart(pointers: tl.tensor, mask: tl.tensor, ONCE: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _load_words(plane: Rows, units: tl.tuple, mask: tl.tensor, BITS: tl.constexpr) -> tl.tuple:
-    """`units` is a pair of counts from the plane's start: one for the row, and one within it."""
-    pointers = (plane.base + units[0] * BITS + units[1] * BITS)[:, :, None] + tl.arange(0, min(BITS, 4))[None, None, :]
+def _load_words(start: tl.tensor, units: tl.tuple, mask: tl.tensor, BITS: tl.constexpr) -> tl.tuple:
+    """`units` is a pair of counts that add up to the place in the plane."""
+    pointers = (start + units[0] * BITS + units[1] * BITS)[:, :, None] + tl.arange(0, min(BITS, 4))[None, None, :]
     if BITS == 8:
         return _load_apart(pointers, mask, False) + _load_apart(pointers + 4, mask, True)
     else:
@@ -119,7 +132,7 @@ def _dot4(a: tl.tensor, b: tl.tensor, total: tl.tensor, NVIDIA: tl.constexpr) ->
 def _read_unit(vector: tl.tensor, unit: tl.tensor, inside: tl.tensor) -> tl.tuple:
     """Eight float32 tensors [1, units, 4]: of each eight values, the even ones and then the odd ones."""
     dtype: tl.constexpr = vector.dtype.element_ty
-    pointers = vector.to(tl.pointer_type(tl.int32)) + (unit[:, None] * 16 + tl.arange(0, 4)[None, :])[None, :, :]
+    pointers = vector.to(tl.pointer_type(tl.int32)) + (unit[:, :, None] * 16 + tl.arange(0, 4)[None, None, :])
     values = ()  # type: tl.tuple
     for eight in tl.static_range(4):
         words = tl.load(pointers + 4 * eight, inside[:, :, None], 0)
@@ -129,8 +142,8 @@ def _read_unit(vector: tl.tensor, unit: tl.tensor, inside: tl.tensor) -> tl.tupl
 
 
 @triton.jit
-def _round_unit(row: Row, values: tl.tuple, DEALT: tl.constexpr) -> tl.tuple:
-    """The quads, DEALT as in most formats or else in order; and the scale, alone and times each 16 codes' sum."""
+def _round_unit(row: Row, values: tl.tuple, gain: tl.tensor, DEALT: tl.constexpr) -> tl.tuple:
+    """The quads, DEALT as in most formats or else in order; and the scale, and each 16 codes' sum."""
     peaks, poison = tl.abs(values[0]), values[0] * 0.0
     for index in tl.static_range(1, 8):
         peaks = tl.maximum(peaks, tl.abs(values[index]))
@@ -138,7 +151,7 @@ def _round_unit(row: Row, values: tl.tuple, DEALT: tl.constexpr) -> tl.tuple:
             poison += values[index] * 0.0
     peak = tl.max(peaks, 2)
     inverse = tl.where(peak > 1e-35, 127 / peak, 0.0)[:, :, None]
-    scale = peak / 127 + tl.sum(poison, 2)
+    scale = (peak / 127 + tl.sum(poison, 2)) * gain
     quads, factors = (), (scale,)  # type: tl.tuple, tl.tuple
     for group in tl.static_range(2):
         codes = ()  # type: tl.tuple
@@ -152,85 +165,128 @@ def _round_unit(row: Row, values: tl.tuple, DEALT: tl.constexpr) -> tl.tuple:
         total = tl.zeros(peak.shape, tl.int32)
         for index in tl.static_range(4):
             total = _dot4(new_quads[index], tl.full(peak.shape, 0x01010101, tl.int32), total, row.nvidia)
-        quads, factors = quads + new_quads, factors + (scale * total.to(tl.float32),)
+        quads, factors = quads + new_quads, factors + (total,)
     return quads, factors
 
 
 @triton.jit
-def _round_row(row: Row, DEALT: tl.constexpr) -> tl.tuple:
-    """Each chunk's rounded units, and the norm's factor, which is left for the sums."""
-    chunks, squares = (), tl.zeros([1, row.threads, 4], tl.float32)
-    for chunk in tl.static_range(row.chunks):
-        unit = tl.arange(0, row.threads) + chunk * row.threads
-        inside = (unit < row.units)[None, :]
-        values = _read_unit(row.x, unit, inside)
-        if row.normed:
-            gains, gained = _read_unit(row.norm, unit, inside), ()
-            for index in tl.static_range(8):
-                squares += values[index] * values[index]
-                gained = gained + (values[index] * gains[index],)  # type: ignore[assignment]
-            values = gained
-        chunks = chunks + (_round_unit(row, values, DEALT),)  # type: ignore[assignment]
-    factor = 1.0
-    if row.normed:
-        factor = tl.rsqrt(tl.sum(tl.sum(squares, 2)) / (row.units * 32) + row.epsilon)
-    return chunks, factor
+def _find_piece(row: Row, mixing: Mixing, PIECE: tl.constexpr) -> tl.tuple:
+    """The first piece is a unit for each thread, and the others are the tails.
+
+    A piece is its units of x, whether they exist, their weights' place in a stack, their units there, and their gain.
+    """
+    QUARTER: tl.constexpr = row.threads // GROUP
+    thread = tl.arange(0, row.threads)[None, :]
+    unit = thread if PIECE == 0 else row.threads + (PIECE - 1) * QUARTER + thread % QUARTER
+    if mixing is None:
+        return unit, unit < row.units, (), unit, tl.full(unit.shape, 1.0, tl.float32)
+    else:
+        EACH: tl.constexpr = row.units // mixing.chosen
+        expert = tl.load(mixing.experts + unit // EACH, unit < row.units, -1)
+        inside = (expert >= 0) & (expert < mixing.count)
+        return unit, inside, (expert,), unit % EACH, tl.load(mixing.routing_weights + unit // EACH, inside, 0.0)
 
 
 @triton.jit
-def _load_ternary(planes: Planes, first_block: tl.tensor, unit: tl.tensor, inside: tl.tensor) -> tl.tuple:
+def _tail_line(row: Row) -> tl.tensor:
+    return tl.arange(0, row.threads)[None, :] // (row.threads // GROUP)
+
+
+@triton.jit
+def _round_row(row: Row, pieces: tl.tuple, DEALT: tl.constexpr) -> tl.tuple:
+    """Each piece's rounded units, and the norm's factor, which is left for the sums."""
+    rounded, squares = (), tl.zeros([1, row.threads, 4], tl.float32)  # type: tl.tuple, tl.tensor
+    for piece in tl.static_range(len(pieces)):
+        unit, inside = pieces[piece][0], pieces[piece][1]
+        values = _read_unit(row.x, unit, inside)
+        if row.normed:
+            gains, gained, own = _read_unit(row.norm, unit, inside), (), tl.zeros_like(squares)
+            for index in tl.static_range(8):
+                own += values[index] * values[index]
+                gained = gained + (values[index] * gains[index],)  # type: ignore[assignment]
+            values, squares = gained, squares + (own / GROUP if piece > 0 else own)
+        rounded = rounded + (_round_unit(row, values, pieces[piece][4], DEALT),)
+    factor = 1.0
+    if row.normed:
+        factor = tl.rsqrt(tl.sum(tl.sum(squares, 2)) / (row.units * 32) + row.epsilon)
+    return rounded, factor
+
+
+@triton.jit
+def _load_ternary(
+    planes: Planes, place: tl.tuple, first_block: tl.tensor, unit: tl.tensor, inside: tl.tensor
+) -> tl.tuple:
     """A unit's eight quads. Its codes are spread over the block, so they are gathered here and now."""
-    last, quads = tl.load(planes.high.base + first_block + unit // 8, inside, 0), ()
+    last, quads = tl.load(row_start(planes.high, place) + first_block + unit // 8, inside, 0), ()
     for quad in tl.static_range(8):
-        word = tl.load(planes.low.base + first_block * 12 + ternary_word(unit, quad), inside, 0)
+        word = tl.load(row_start(planes.low, place) + first_block * 12 + ternary_word(unit, quad), inside, 0)
         quads = quads + (ternary_quad(word, last, unit, quad),)  # type: ignore[assignment]
     return quads
 
 
 @triton.jit
-def _weight_row(row: Row, output: Output, group: tl.tensor, LINE: tl.constexpr) -> tl.tensor:
+def _first_row(row: Row, group: tl.tensor) -> tl.tensor:
     """With a gate, a group has two gate rows and their up rows."""
-    if row.gated:
-        return group.to(tl.int64) * 2 + LINE % 2 * output.columns + LINE // 2
+    return group.to(tl.int64) * (GROUP // 2 if row.gated else GROUP)
+
+
+@triton.jit
+def _line_offset(row: Row, output: Output, line: tl.tensor) -> tl.tensor:
+    """From a group's first row."""
+    return tl.cast(line % 2 * output.columns + line // 2 if row.gated else line, tl.int64)
+
+
+@triton.jit
+def _load_line(planes: Planes, piece: tl.tuple, rows: tl.tuple, exists: tl.tensor, UNITS: tl.constexpr) -> tl.tuple:
+    """The low words, the high words and the factors. A matrix's planes are contiguous, with UNITS in a row.
+
+    `rows` is the group's first and the line's offset. They stay apart, since only the first changes in a loop.
+    """
+    inside, place = piece[1] & exists, piece[2]
+    first, unit = rows[0] * UNITS, rows[1] * UNITS + piece[3]
+    if planes.ternary:
+        low = _load_ternary(planes, place, (rows[0] + rows[1]) * (UNITS // 8), piece[3], inside)
     else:
-        return group.to(tl.int64) * GROUP + LINE
+        low = _load_words(row_start(planes.low, place), (unit, first), inside, planes.low_bits)
+    high = low
+    if planes.high_bits > 0:
+        high = _load_words(row_start(planes.high, place), (unit, first), inside, planes.high_bits)
+    BLOCKS: tl.constexpr = UNITS // planes.units
+    block = rows[1] * BLOCKS + piece[3] // planes.units
+    scales = tl.load(row_start(planes.scales, place) + block + rows[0] * BLOCKS, inside, 0)
+    subs = tl.load(row_start(planes.subs, place) + unit + first, inside, 0) if planes.groups > 0 else scales
+    return low, high, (scales, subs)
 
 
 @triton.jit
 def _load_group(
-    planes: Planes, row: Row, output: Output, first: tl.tensor, end: tl.tensor, CHUNK: tl.constexpr
+    planes: Planes, row: Row, output: Output, pieces: tl.tuple, first: tl.tensor, end: tl.tensor, UNITS: tl.constexpr
 ) -> tl.tuple:
-    """For each of a group's rows: the low words, the high words and the factors. The planes are contiguous."""
-    group, unit = tl.arange(0, SPAN)[:, None] + first, tl.arange(0, row.threads)[None, :] + CHUNK * row.threads
-    inside, loaded = (unit < row.units) & (group < end), ()
+    """Each of a group's rows, and then each tail."""
+    group, loaded = tl.arange(0, SPAN)[:, None] + first, ()  # type: tl.tensor, tl.tuple
     for line in tl.static_range(GROUP):
-        weight_row = _weight_row(row, output, group, line)
-        if planes.ternary:
-            low = _load_ternary(planes, weight_row * (row.units // 8), unit, inside)
-        else:
-            low = _load_words(planes.low, (weight_row * row.units, unit), inside, planes.low_bits)
-        high = low
-        if planes.high_bits > 0:
-            high = _load_words(planes.high, (weight_row * row.units, unit), inside, planes.high_bits)
-        scales = tl.load(
-            planes.scales.base + weight_row * (row.units // planes.units) + unit // planes.units, inside, 0
-        )
-        subs = tl.load(planes.subs.base + weight_row * row.units + unit, inside, 0) if planes.groups > 0 else scales
-        loaded = loaded + ((low, high, (scales, subs)),)  # type: ignore[assignment]
+        rows = (_first_row(row, group), _line_offset(row, output, line))
+        loaded = loaded + (_load_line(planes, pieces[0], rows, group < end, UNITS),)
+    for tail in tl.static_range(row.tails):
+        tail_rows = (_first_row(row, group), _line_offset(row, output, _tail_line(row)))
+        loaded = loaded + (_load_line(planes, pieces[1 + tail], tail_rows, group < end, UNITS),)
     return loaded
 
 
 @triton.jit
-def _prefetch_group(planes: Planes, row: Row, output: Output, group: tl.tensor, end: tl.tensor) -> None:
+def _prefetch_group(
+    planes: Planes, row: Row, output: Output, piece: tl.tuple, group: tl.tensor, end: tl.tensor, UNITS: tl.constexpr
+) -> None:
     if group < end:
-        for chunk in tl.static_range(row.chunks):
-            unit = tl.minimum(tl.arange(0, row.threads) + chunk * row.threads, row.units - 1)
-            for line in tl.static_range(GROUP):
-                prefetch(planes.low.base + (_weight_row(row, output, group, line) * row.units + unit) * planes.low_bits)
+        for line in tl.static_range(GROUP):
+            units = (_first_row(row, group) + _line_offset(row, output, line)) * UNITS + piece[3]
+            prefetch(tl.where(piece[1], row_start(planes.low, piece[2]) + units * planes.low_bits, planes.low.base))
 
 
 @triton.jit
-def _levels(planes: Planes, loaded: tl.tuple, grid: tl.tensor, INDEX: tl.constexpr, NVIDIA: tl.constexpr) -> tl.tensor:
+def quad_levels(
+    planes: Planes, loaded: tl.tuple, grid: tl.tensor, INDEX: tl.constexpr, NVIDIA: tl.constexpr
+) -> tl.tensor:
     """A quad as signed bytes, from which the format's zero has yet to be taken."""
     low, high, factors = loaded
     if planes.entry > 0:
@@ -254,18 +310,16 @@ def _add_products(
     x_quads, x_factors = x
     scales, offsets = decode_factors(planes, factors)
     QUADS: tl.constexpr = 8 // len(scales)  # that share a scale
+    product = -0.0
     for group in tl.static_range(len(scales)):
-        dot = tl.zeros_like(low[0])
-        for index in tl.static_range(group * QUADS, (group + 1) * QUADS):
-            dot = _dot4(_levels(planes, loaded, grid, index, NVIDIA), x_quads[index], dot, NVIDIA)
         x_sum = x_factors[1 + group] if QUADS == 4 else x_factors[1] + x_factors[2]
-        product = dot.to(tl.float32) * x_factors[0]
-        if planes.zero != 0:
-            product -= x_sum * planes.zero
-        sums += scales[group] * product
+        dot = tl.zeros_like(low[0]) - x_sum * planes.zero
+        for index in tl.static_range(group * QUADS, (group + 1) * QUADS):
+            dot = _dot4(quad_levels(planes, loaded, grid, index, NVIDIA), x_quads[index], dot, NVIDIA)
+        product += scales[group] * dot.to(tl.float32)
         if planes.has_offset:
-            sums += offsets[group] * x_sum
-    return sums
+            product += offsets[group] * x_sum.to(tl.float32)
+    return sums + product * x_factors[0]
 
 
 @triton.jit
@@ -286,43 +340,67 @@ def _warp_sums(sums: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def _mixed_in(mixing: Mixing, row: Row, output: Output, columns: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """The experts' biases and the shared expert, by their routing weights."""
+    total = tl.zeros(columns.shape, tl.float32)
+    for index in tl.static_range(mixing.chosen if row.biased else 0):
+        expert = tl.load(mixing.experts + index)
+        pointers = row_start(output.bias, (expert,)) + columns.to(tl.int64) * output.bias.channel_stride
+        bias = tl.load(pointers, inside & (expert >= 0) & (expert < mixing.count), 0.0)
+        total += decode(bias, tl.float32) * tl.load(mixing.routing_weights + index)
+    if mixing.has_shared:
+        shared = decode(tl.load(mixing.shared + columns, inside, 0.0), tl.float32)
+        total += shared * tl.load(mixing.routing_weights + mixing.chosen)
+    return total
+
+
+@triton.jit
 def multiply(
-    matrix: Matrix, row: Row, output: Output, program: tl.tensor, programs: tl.tensor, USE_PDL: tl.constexpr
+    matrix: Matrix,
+    row: Row,
+    output: Output,
+    program: tl.tensor,
+    programs: tl.tensor,
+    USE_PDL: tl.constexpr,
+    mixing: Mixing = None,  # type: ignore[assignment]
 ) -> None:
+    UNITS: tl.constexpr = row.units if mixing is None else row.units // mixing.chosen
     groups = matrix.columns // GROUP
     first = program * (groups // programs) + tl.minimum(program, groups % programs)
     end = first + groups // programs + (program < groups % programs).to(tl.int32)
-    loaded = ()
-    for chunk in tl.static_range(row.chunks):
-        loaded = loaded + (_load_group(matrix.planes, row, output, first, end, chunk),)  # type: ignore[assignment]
+    pieces = ()  # type: tl.tuple
+    for piece in tl.static_range(1 + row.tails):
+        pieces = pieces + (_find_piece(row, mixing, piece),)
+    loaded = _load_group(matrix.planes, row, output, pieces, first, end, UNITS)
     if USE_PDL and not INTERPRETED and not matrix.planes.ternary:  # more than one group would delay the kernel before
-        _prefetch_group(matrix.planes, row, output, first + 1, end)
+        _prefetch_group(matrix.planes, row, output, pieces[0], first + 1, end, UNITS)
     grid = None
     if matrix.planes.entry > 0 and matrix.planes.own_bits <= SHARED_GRID_BITS and row.nvidia and not INTERPRETED:
         grid = share_grid(matrix.planes, row.threads)
     pdl_wait(USE_PDL)  # the weights are on their way while x is still being made
-    x, factor = _round_row(row, matrix.planes.entry == 0 and not matrix.planes.ternary)
+    x, factor = _round_row(row, pieces, matrix.planes.entry == 0 and not matrix.planes.ternary)
 
     WIDTH: tl.constexpr = GROUP // 2 if row.gated else GROUP  # outputs of a group
     for start in range(first, end, SLOTS * SPAN):
         outputs = tl.arange(0, SLOTS * SPAN * WIDTH) + start * WIDTH
         inside, columns = outputs < end * WIDTH, matrix.first + outputs
-        bias = load_bias(output, columns, inside) if row.biased else 0.0
-        residual = load_residual(output, outputs * 0, columns, inside) if row.residual else 0.0
+        if mixing is None:
+            bias = load_bias(output, columns, inside) if row.biased else 0.0
+        else:
+            bias = _mixed_in(mixing, row, output, columns, inside)
+        if row.residual and not row.gated:
+            bias += load_residual(output, outputs * 0, columns, inside)
 
         # Each warp keeps its sums for a run of groups, one a lane, so warps meet only once for the run.
         kept = tl.zeros([SPAN, row.threads], tl.float32)
         for group in range(start, tl.minimum(start + SLOTS * SPAN, end), SPAN):
-            zeros = tl.zeros([SPAN, row.threads], tl.float32)
-            sums, coming = (zeros, zeros, zeros, zeros), ()
-            for chunk in tl.static_range(row.chunks):
-                added = ()
-                for line in tl.static_range(GROUP):
-                    total = _add_products(sums[line], matrix.planes, loaded[chunk][line], grid, x[chunk], row.nvidia)
-                    added = added + (total,)  # type: ignore[assignment]
-                sums = added  # type: ignore[assignment]
-                coming = coming + (_load_group(matrix.planes, row, output, group + SPAN, end, chunk),)  # type: ignore[assignment]
-            loaded = coming
+            of_tails, sums = tl.zeros([SPAN, row.threads], tl.float32), ()  # type: tl.tensor, tl.tuple
+            for tail in tl.static_range(row.tails):
+                of_tails = _add_products(of_tails, matrix.planes, loaded[GROUP + tail], grid, x[1 + tail], row.nvidia)
+            for line in tl.static_range(GROUP):
+                own = tl.where(_tail_line(row) == line, of_tails, 0.0)
+                sums = sums + (_add_products(own, matrix.planes, loaded[line], grid, x[0], row.nvidia),)
+            loaded = _load_group(matrix.planes, row, output, pieces, group + SPAN, end, UNITS)
             slots = tl.arange(0, row.threads)[None, :] % SLOTS
             kept = tl.where(slots * SPAN == group - start, _warp_sums(sums), kept)
 
@@ -332,9 +410,11 @@ def multiply(
             if row.biased:
                 up += load_bias(output, output.columns + columns, inside)
             values = gated(gate + bias, up, output.gate)
+            if row.residual:
+                values += load_residual(output, outputs * 0, columns, inside)
         else:
             values = totals.reshape(SLOTS * SPAN * WIDTH) + bias
-        store(output, outputs * 0, columns, inside, values + residual)
+        store(output, outputs * 0, columns, inside, values)
 
 
 @triton.jit

@@ -1,5 +1,7 @@
 """The `triton` back end of `linear`."""
 
+from typing import Any
+
 import triton.language as tl
 
 from tilewave.kernels.addressing import rows
@@ -8,6 +10,8 @@ from tilewave.ops.linear import epilogue, planning, tiles
 from tilewave.ops.linear.gemm import Work, gemm
 from tilewave.ops.linear.gemv import GROUP, Row, gemv
 from tilewave.ops.linear.problem import Matmul
+from tilewave.ops.linear.rounded import rounded_gemm
+from tilewave.ops.linear.skinny import skinny_gemm
 from tilewave.runtime.launch import Launch, Plan, options
 from tilewave.runtime.tensor_spec import FP8, QTensorSpec, TensorSpec
 from tilewave.target import Target
@@ -22,20 +26,40 @@ def declines(problem: Matmul, target: Target) -> str:
 
 
 def plan(problem: Matmul, target: Target) -> Plan:
-    is_half = problem.x.dtype.itemsize == 2
-    if _vendor_is_faster(problem, target):
+    rounding = planning.rounding_for(problem.weights, problem.x, target) if tiles.rounds(problem) else ""
+    if not rounding and _vendor_is_faster(problem, target):
         return planning.by_vendor(problem, target)
     if strip := one_row_strip(problem, target):
         return Plan([_gemv(problem, target, strip)])
-    tile, splits = tiles.portable(problem, target)
+    if few_rows := skinny_tile(problem, target):
+        return plan_skinny(problem, target, few_rows)
+    tile, splits = tiles.portable(problem, target, rounding)
 
-    def launch(x: TensorSpec, work: Work) -> Launch:
-        arguments = (epilogue.matrices(problem), rows(x), work, epilogue.output(problem), target.has_pdl)
+    def launch(x: Any, work: Work) -> Launch:
+        operands = (epilogue.matrices(problem), x if rounding else rows(x), work, epilogue.output(problem))
         settings = options(target, tile.warps, tile.stages, tile.resident)
         grid, step = (tile.count(problem), splits), tile.work(problem.weights, target)
-        return Launch("gemm", gemm, grid, arguments, settings, str(tile), is_half, step)
+        arguments, is_half = (*operands, target.has_pdl), problem.x.dtype.itemsize == 2
+        name, kernel = ("rounded_gemm", rounded_gemm) if rounding else ("gemm", gemm)
+        return Launch(name, kernel, grid, arguments, settings, str(tile), is_half, step)
 
-    return planning.fused(problem, target, tile, launch, splits)
+    return planning.fused(problem, target, tile, launch, splits, rounding)
+
+
+def skinny_tile(problem: Matmul, target: Target) -> tiles.Tile | None:
+    """None unless the kernel for a few rows serves. It is in Gluon, with NVIDIA's `mma`."""
+    if target.is_amd or INTERPRETED or planning.declines_types(problem.x, problem.weights):
+        return None
+    return None if planning.declines_layout(problem) else tiles.skinny(problem, target)
+
+
+def plan_skinny(problem: Matmul, target: Target, tile: tiles.Tile) -> Plan:
+    def launch(x: TensorSpec, work: Work) -> Launch:
+        arguments = (epilogue.matrices(problem), rows(x), work, epilogue.output(problem), tile.stages, target.has_pdl)
+        settings, step = options(target, tile.warps, resident=tile.resident), tile.work(problem.weights, target)
+        return Launch("skinny_gemm", skinny_gemm, (tile.count(problem),), arguments, settings, str(tile), True, step)
+
+    return planning.fused(problem, target, tile, launch, splits=1)
 
 
 def _vendor_is_faster(problem: Matmul, target: Target) -> bool:
@@ -49,14 +73,20 @@ def one_row_strip(problem: Matmul, target: Target) -> tiles.Strip | None:
     """None unless the one-row kernel serves."""
     vectors = (problem.x, problem.norm) if problem.norm else (problem.x,)
     in_words = all(vector.aligned and vector.strides[-1] == 1 and vector.dtype.itemsize == 2 for vector in vectors)
-    if problem.rows != 1 or not in_words or not problem.quantized or (problem.gated and len(problem.weights) > 1):
+    if (
+        problem.rows != 1
+        or problem.rounds is False
+        or not in_words
+        or not problem.quantized
+        or (problem.gated and len(problem.weights) > 1)
+    ):
         return None
     for weight in problem.weights:
         assert isinstance(weight, QTensorSpec)
         contiguous = all(plane.strides[0] == plane.shape[1] for plane in weight.planes.values())
-        if not contiguous or weight.shape[0] % GROUP.value:
+        if not contiguous or not weight.format.has_integers or weight.shape[0] % GROUP.value:
             return None
-    return tiles.strip(problem, target)
+    return tiles.strip(problem.inputs, problem.weights, target, is_lean=not problem.norm)
 
 
 def one_row(problem: Matmul, target: Target, strip: tiles.Strip) -> Row:
@@ -70,7 +100,7 @@ def one_row(problem: Matmul, target: Target, strip: tiles.Strip) -> Row:
         biased=tl.constexpr(problem.bias is not None),
         residual=tl.constexpr(problem.residual is not None),
         threads=tl.constexpr(strip.threads),
-        chunks=tl.constexpr(strip.chunks),
+        tails=tl.constexpr(strip.tails),
         nvidia=tl.constexpr(not target.is_amd),
     )
 

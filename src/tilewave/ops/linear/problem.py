@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from tilewave.errors import InvalidValueError
 from tilewave.runtime.dispatch import TensorSpecs
+from tilewave.runtime.preference import Rounding
 from tilewave.runtime.tensor_spec import FLOATS, FP8, QTensorSpec, TensorSpec
 
 MAX_SIZE = 2**30
@@ -19,7 +20,7 @@ class Settings(NamedTuple):
     weights: int
     epsilon: float
     gate: Gate | None
-    rounds: bool = False
+    rounds: Rounding = None
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Matmul:
     gate: Gate | None
     residual: TensorSpec | None
     out: TensorSpec
-    rounds: bool = False  # whether the `cpu` back end rounds x to 8 bits for quantized weights
+    rounds: Rounding = None
 
     @property
     def results(self) -> list[TensorSpec]:

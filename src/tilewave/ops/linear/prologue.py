@@ -1,13 +1,24 @@
-"""The kernels that go before a matmul of several rows: the norm, and unpacking for the vendor's own matmul."""
+"""The kernels that go before a matmul of several rows: the norm, rounding to 8 bits, and unpacking the weights."""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from tilewave.kernels.addressing import Rows, load_rows, row_start, store_rows
+from tilewave.kernels.addressing import Rows, load_floats, load_rows, row_start, store_rows, unravel
 from tilewave.kernels.blocks import load_blocks
 from tilewave.kernels.dequantize import Planes
-from tilewave.kernels.numbers import decode
+from tilewave.kernels.numbers import ROUNDER, decode
 from tilewave.kernels.overlap import pdl_pass, pdl_wait
+
+
+class Rounded(NamedTuple):
+    """FP8 with a scale for each row, or integers with one for each unit of 32. Codes are dealt as the weights' are."""
+
+    codes: tl.tensor  # int8 [rows, inputs]
+    scales: tl.tensor  # float32 [units, rows], or [1, rows] for FP8
+    rows: tl.tensor
+    fp8: tl.constexpr
 
 
 @triton.jit
@@ -21,6 +32,47 @@ def rms_norm(
     values = decode(load_rows(x, row_start(x, (row,)), None, channels, SIZE), tl.float32)
     values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / SIZE + epsilon)
     store_rows(out, row_start(out, (row,)), row >= 0, channels, SIZE, values * decode(gains, tl.float32))
+
+
+@triton.jit
+def _load_dealt(x: Rows, place: tl.tuple, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """[units, 32]"""
+    channels = tl.arange(0, BLOCK // 2) // 8 * 16 + tl.arange(0, BLOCK // 2) % 8
+    channels = tl.max_contiguous(tl.multiple_of(channels, 8), 8)
+    first, second = load_floats(x, place, None, channels, SIZE), load_floats(x, place, None, channels + 8, SIZE)
+    return tl.join(first, second).reshape(BLOCK // 32, 32)
+
+
+@triton.jit
+def round_rows(
+    x: Rows,
+    leading: tl.tuple,
+    norm: Rows,
+    out: Rounded,
+    epsilon: tl.tensor,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """A program takes one row, whole, through the RMS norm if there is one. A NaN ends up in the scale."""
+    row, units = tl.program_id(0), tl.arange(0, BLOCK // 32)
+    pdl_pass(USE_PDL)
+    values = _load_dealt(x, unravel(row + tl.arange(0, 1), leading), SIZE, BLOCK)
+    if norm is not None:
+        values *= tl.rsqrt(tl.sum(values * values) / SIZE + epsilon)
+        values *= _load_dealt(norm, (tl.zeros([1], tl.int32),), SIZE, BLOCK)
+    peaks, poison = tl.max(tl.abs(values), 1), tl.sum(values * 0.0, 1)
+    if out.fp8:
+        peak = tl.max(peaks)
+        values *= tl.where(peak > 1e-35, 448 / peak, 0.0)
+        codes = values.to(tl.float8e4nv).to(tl.int8, bitcast=True)
+        tl.store(out.scales + row, peak / 448 + tl.sum(poison))
+    else:
+        whole = values * tl.where(peaks > 1e-35, 127 / peaks, 0.0)[:, None] + ROUNDER
+        codes, scales = whole.to(tl.int32, bitcast=True).to(tl.int8), peaks / 127 + poison
+        tl.store(out.scales + units.to(tl.int64) * out.rows + row, scales, units < SIZE // 32)
+    channels = units[:, None] * 32 + tl.arange(0, 32)[None, :]
+    tl.store(out.codes + row.to(tl.int64) * SIZE + channels, codes, channels < SIZE)
 
 
 @triton.jit

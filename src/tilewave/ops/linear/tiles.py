@@ -34,7 +34,8 @@ class Tile:
         """With few rows, reading the weights takes longer than multiplying them."""
         operations = 2 * self.columns * self.rows * self.step
         size = self.columns * self.step * min(weight.value_bytes for weight in weights)
-        return LoopWork(operations, size if size / target.rates.bytes > 2 * operations / target.rates.matrix else 0)
+        is_read = size / target.rates.bytes > 2 * operations / target.rates.matrix
+        return LoopWork(operations, size if is_read else 0, self.step // 32 if self is ROUNDED else 1)
 
     def count(self, problem: Matmul) -> int:
         columns = sum(ceil_div(weight.shape[0], self.columns) for weight in problem.weights)
@@ -51,10 +52,10 @@ class Choice(NamedTuple):
 
 @dataclass(frozen=True)
 class Strip:
-    """How the one-row kernel covers the inputs: each thread takes `chunks` units of 32."""
+    """How the one-row kernel covers the inputs: each thread takes a unit of 32, and a tail has a quarter as many."""
 
     threads: int
-    chunks: int
+    tails: int
     resident: int
 
     def work(self, problem: Matmul, lines: int) -> LoopWork:
@@ -65,8 +66,23 @@ class Strip:
 _WGMMA = (Tile(64, 16, 256, 4, 4, resident=3), Tile(64, 32, 256, 4, 4, resident=2), Tile(64, 64, 256, 4, 2, resident=2))
 _WGMMA_CROWDED = Tile(64, 16, 256, 4, 3, resident=4)  # where a fourth program spares a second wave
 # Past those, the arithmetic bounds a matmul. These have the microseconds of a step.
-_WGMMA_LARGE = {Tile(128, 128, 128, 8, 5): 0.8, Tile(128, 256, 128, 8, 3): 1.4}
+_WGMMA_LARGE = {
+    Tile(128, 128, 128, 8, 5): 0.8,
+    Tile(128, 160, 128, 8, 4): 0.95,
+    Tile(128, 192, 128, 8, 4): 1.1,
+    Tile(128, 256, 128, 8, 3): 1.4,
+    Tile(128, 288, 128, 8, 2): 1.6,
+}
+_WGMMA_FP8 = {
+    Tile(128, 128, 128, 8, 6): 0.42,
+    Tile(128, 160, 128, 8, 6): 0.48,
+    Tile(128, 192, 128, 8, 5): 0.54,
+    Tile(128, 256, 128, 8, 4): 0.68,
+    Tile(128, 288, 128, 8, 4): 0.78,
+}
+_WGMMA_FP8_BLOCKS = {Tile(128, 128, 128, 8, 6): 0.55}  # whose second set of sums leaves room for no more rows
 _GROUPED_WGMMA = (*_WGMMA, Tile(128, 128, 128, 8, 5))
+_GROUPED_WGMMA_WIDE = Tile(128, 256, 128, 8, 3)
 _NVIDIA = (Tile(64, 16, 128, 4, 3, resident=2), Tile(64, 64, 128, 4, 2, resident=2), Tile(128, 128, 64, 8, 3))
 _RDNA = (Tile(64, 16, 64, 4, 2, resident=4), Tile(64, 64, 64, 4, 2, resident=2), Tile(128, 128, 32, 8, 2))
 # Strix Halo has little bandwidth, so its small tiles are wider, and read x half as often.
@@ -84,17 +100,27 @@ _PORTABLE: dict[Family, tuple[Tile, ...]] = {
     "cdna": _CDNA,
     "cdna1": _CDNA,
 }
+ROUNDED = Tile(128, 128, 64, 8)
 _FLOAT32 = Tile(32, 32, 32, 4, resident=2)
 
 # From this many rows, the portable back end unpacks the weights for the vendor's matmul. That moves about eight times
 # their bytes, which chips with little bandwidth cannot afford.
 UNPACK_ROWS = dict.fromkeys(["hopper", "blackwell", "ampere", "cdna1", "cdna", "cdna4"], 129)
+ROUNDED_ROWS = 64  # past these the arithmetic bounds a matmul, and so 8-bit activations pay
+SKINNY_ROWS_BESIDE_WGMMA = 8
 PLAIN_ROWS = 16  # past these, weights that are all plain go to the vendor's matmul
 
 
-def portable(problem: Matmul, target: Target) -> Choice:
-    tile = _FLOAT32 if problem.x.dtype.itemsize == 4 else _by_rows(_PORTABLE[target.family], problem.rows)
-    tile = _for_weights("linear", tile, problem.weights, problem.x.dtype, target)
+def rounds(problem: Matmul) -> bool:
+    return bool(problem.rounds) and problem.rows > ROUNDED_ROWS
+
+
+def portable(problem: Matmul, target: Target, rounding: str) -> Choice:
+    if rounding:
+        tile = ROUNDED
+    else:
+        tile = _FLOAT32 if problem.x.dtype.itemsize == 4 else _by_rows(_PORTABLE[target.family], problem.rows)
+        tile = _for_weights("linear", tile, problem.weights, problem.x.dtype, target)
     return _filling(problem, tile, target.processors * tile.resident)
 
 
@@ -105,7 +131,13 @@ def grouped(weight: TensorSpec, dtype: torch.dtype, average: float, rows: int, t
 
 
 def grouped_wgmma(average: float, rows: int) -> Tile:
-    return _for_experts(_GROUPED_WGMMA, average, rows)
+    """An expert's last tile is half empty on average, so the widest pays only where there are several."""
+    is_wide = (rows or average / 2) >= _GROUPED_WGMMA_WIDE.rows
+    return _GROUPED_WGMMA_WIDE if is_wide else _for_experts(_GROUPED_WGMMA, average, rows)
+
+
+def _any_format(weights: list[TensorSpec], trait: str) -> bool:
+    return any(isinstance(weight, QTensorSpec) and getattr(weight.format, trait) for weight in weights)
 
 
 def _for_experts(table: tuple[Tile, ...], average: float, rows: int) -> Tile:
@@ -115,7 +147,7 @@ def _for_experts(table: tuple[Tile, ...], average: float, rows: int) -> Tile:
 
 
 def _for_weights(op: str, tile: Tile, weights: list[TensorSpec], dtype: torch.dtype, target: Target) -> Tile:
-    looks_up = any(isinstance(weight, QTensorSpec) and weight.format.lattice for weight in weights)
+    looks_up = _any_format(weights, "lattice")
     if looks_up and not target.is_amd:  # the lookups of a longer step would spill
         longest = 32 if target.family == "geforce" and tile.rows > 64 else 64
         tile = replace(tile, step=min(tile.step, longest))
@@ -125,45 +157,56 @@ def _for_weights(op: str, tile: Tile, weights: list[TensorSpec], dtype: torch.dt
     return replace(tuned(target, f"{op} {formats} {type_name(dtype)} {tile.rows} rows", tile), rows=tile.rows)
 
 
-def wgmma(problem: Matmul, target: Target) -> Choice:
+def wgmma(problem: Matmul, target: Target, in_fp8: bool) -> Choice:
     if problem.rows <= _WGMMA[-1].rows:
         tile = _by_rows(_WGMMA, problem.rows)
         if tile is _WGMMA[0] and len(problem.weights) == 1 and 3 < tile.count(problem) / target.processors <= 4:
             tile = _WGMMA_CROWDED
         return _filling(problem, tile, target.processors * (tile.resident if problem.inputs > 8192 else 2))
 
+    table = _WGMMA_LARGE
+    if in_fp8:
+        by_row = all(isinstance(weight, QTensorSpec) and weight.format.row_scale for weight in problem.weights)
+        table = _WGMMA_FP8 if by_row else _WGMMA_FP8_BLOCKS
+
     def microseconds(choice: Choice) -> float:
         tile, splits = choice
         waves = ceil_div(tile.count(problem) * splits, target.processors)
         finishing = 2 + splits * problem.rows * problem.columns / 3e5 if splits > 1 else 0
-        return waves * (3 + _WGMMA_LARGE[tile] * ceil_div(tile.steps(problem), splits)) + finishing
+        return waves * (1.5 + tile.rows / 100 + table[tile] * ceil_div(tile.steps(problem), splits)) + finishing
 
-    return min(
-        (_split(problem, tile, count) for tile in _WGMMA_LARGE for count in range(1, MAX_SPLITS + 1)), key=microseconds
-    )
+    return min((_split(problem, tile, count) for tile in table for count in range(1, MAX_SPLITS + 1)), key=microseconds)
 
 
 def skinny(problem: Matmul, target: Target) -> Tile | None:
-    """None past eight rows. The fewer the tiles, the more warps share each one, so that a processor has 16."""
-    if problem.rows > 8:
+    """None past 16 rows. The fewer the tiles, the more warps share each one, so that a processor has 16."""
+    if problem.rows > 16:
         return None
-    if problem.columns <= 32 * target.processors and problem.inputs >= 2048:
-        return Tile(32, 8, 2048, 16)
-    if problem.columns <= 64 * target.processors:
-        return Tile(32, 8, 1024, 8, resident=2)
-    return (
-        Tile(32, 8, 256, 2, resident=8)
-        if problem.columns > 128 * target.processors
-        else Tile(32, 8, 512, 4, resident=4)
-    )
+    each = ceil_div(problem.columns, 32 * target.processors)
+    warps = 16 if each == 1 and problem.inputs >= 2048 else 8 if each <= 2 else 4 if each <= 4 else 2
+    return Tile(32, 8 if problem.rows <= 8 else 16, 128 * warps, warps, resident=16 // warps)
 
 
-def strip(problem: Matmul, target: Target) -> Strip | None:
-    """None if the inputs are too many to stay in registers."""
-    units = problem.inputs // 32
-    threads = min(max(power_of_two(units), target.wave_size), 512)
-    chunks = ceil_div(units, threads)
-    return Strip(threads, chunks, 512 // threads) if chunks <= 2 else None
+def strip(inputs: int, weights: list[TensorSpec], target: Target, *, is_lean: bool = False) -> Strip | None:
+    """None if the inputs are too many to stay in registers. The wider the codes, the fewer tails fit beside them.
+
+    A call `is_lean` if it has no norm, whose gains need registers too.
+    """
+    units, bits = inputs // 32, max(8 * weight.value_bytes for weight in weights)
+    most_tails = 2 if bits < 5 else 1 if bits < 7 else 0
+    for threads in (target.wave_size << shift for shift in range((512 // target.wave_size).bit_length())):
+        tails = ceil_div(max(units - threads, 0), threads // 4)
+        if tails < max(most_tails, 1) or (tails == 1 and threads == 512 and is_lean):
+            return Strip(threads, tails, 512 // threads)
+        if tails == most_tails and threads <= 128:  # with a third more registers
+            return Strip(threads, tails, 384 // threads)
+    return None
+
+
+def mixing_strip(inputs: int, target: Target) -> Strip | None:
+    """It has no tails, since each piece would need its own expert's addresses."""
+    threads = max(power_of_two(inputs // 32), target.wave_size)
+    return Strip(threads, 0, 512 // threads) if threads <= 512 else None
 
 
 def _by_rows(table: tuple[Tile, ...], rows: int) -> Tile:

@@ -117,7 +117,7 @@ def layer_recurrence(
     """A recurrence for a model's layer, in place, with the inputs and options that `problem.Recurrence` describes."""
     tensors = inputs | {"state": state, "state_out": state, "state_slots": state_slots}
     tensors |= {name: tensor for name, tensor in (("cu_seqlens", cu_seqlens), ("kept", kept)) if tensor is not None}
-    return _OPS[rule](tensors, Settings(rule, scale, cycles_heads), backend)["out"]
+    return _OPS[rule](tensors, Settings(rule, scale, cycles_heads, is_state_ready=True), backend)["out"]
 
 
 def _recur(

@@ -37,7 +37,9 @@ def plan(problem: Recurrence, target: Target) -> Plan:
     values = min(power_of_two(size), most)
     grid = (problem.sequences.count * heads * ceil_div(size, values),)
     settings, detail = options(target, warps=1, resident=8), f"{keys} keys x {values} values, 1 warp"
-    return Plan([Launch("recur", recur, grid, (given, values, target.has_pdl), settings, detail)])
+    return Plan(
+        [Launch("recur", recur, grid, (given, values, problem.is_state_ready, target.has_pdl), settings, detail)]
+    )
 
 
 @triton.jit
@@ -81,14 +83,15 @@ def _load_token(given: Operands, token: tl.tuple, head: tl.tensor, exists: tl.te
 
 
 @triton.jit
-def recur(given: Operands, VALUES: tl.constexpr, USE_PDL: tl.constexpr) -> None:
+def recur(given: Operands, VALUES: tl.constexpr, IS_STATE_READY: tl.constexpr, USE_PDL: tl.constexpr) -> None:
     """A sequence with no state reads only zeros, and so writes zeros."""
-    pdl_wait(USE_PDL)
+    pdl_wait(USE_PDL and not IS_STATE_READY)
     sequence, head, part = unravel(tl.program_id(0), (0, given.heads, (given.value_size + VALUES - 1) // VALUES))
     outer, first, length = find_tokens(given.batch, sequence)
     slot, exists = find_state(given.batch, sequence)
     keys, values = tl.arange(0, given.keys), part * VALUES + tl.arange(0, VALUES)
     state = load_state(given, slot, exists, head, values)
+    pdl_wait(USE_PDL and IS_STATE_READY)  # the state is on its way while the inputs are still being made
     bonus = 0.0
     if given.rule == "rwkv6":
         bonus = decode(tl.load(_pointers(given.u, (head,), keys), keys < given.key_size, 0.0), tl.float32)

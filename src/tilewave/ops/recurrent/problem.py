@@ -28,6 +28,7 @@ class Settings(NamedTuple):
     rule: str
     scale: Any
     cycles_heads: bool = False
+    is_state_ready: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Recurrence:
     decay_rate: TensorSpec | None
     decay_bias: TensorSpec | None
     cycles_heads: bool  # value head h reads key head h % Hk, and not h // (Hv // Hk)
+    is_state_ready: bool  # the op just before has written neither the state nor its slots
     state: TensorSpec | None
     sequences: SequencesSpec
     scale: float
@@ -75,6 +77,7 @@ def check(buffers: TensorSpecs, settings: Settings) -> Recurrence:
         decay_rate=rate and rate.expect([torch.float32], heads),
         decay_bias=bias and bias.expect([torch.float32], heads),
         cycles_heads=settings.cycles_heads,
+        is_state_ready=settings.is_state_ready,
         state=state and state.expect([torch.float32], *states),
         sequences=sequences,
         scale=key_size**-0.5 if settings.scale is None else number("scale", settings.scale),

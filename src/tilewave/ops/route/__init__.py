@@ -22,10 +22,15 @@ def route(
     bias: Tensor | None = None,
     preference: Tensor | None = None,
     gains: Tensor | None = None,
+    norm: Tensor | None = None,
+    epsilon: float = 0.0,
     backend: str | None = None,
-) -> tuple[Tensor, Tensor]:
-    """x [T, K] -> the experts, int32 [T, A], and their weights, float32 [T, A]. `problem.Route` has the formula."""
-    optional = {"bias": bias, "preference": preference, "gains": gains}
+) -> tuple[Tensor, Tensor, Tensor]:
+    """x [T, K] -> x after any RMS `norm`, the experts, int32 [T, A], and their weights, float32 [T, A].
+
+    `problem.Route` has the formula.
+    """
+    optional = {"bias": bias, "preference": preference, "gains": gains, "norm": norm}
     tensors = {"x": x, "weight": weight} | {name: tensor for name, tensor in optional.items() if tensor is not None}
-    results = _ROUTE(tensors, routing, backend)
-    return results["experts"], results["routing_weights"]
+    results = _ROUTE(tensors, (routing, epsilon), backend)
+    return results.get("out", x), results["experts"], results["routing_weights"]

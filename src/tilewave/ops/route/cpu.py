@@ -8,6 +8,7 @@ import torch
 from tilewave.kernels.cpu import maths
 from tilewave.ops.linear import cpu as linear
 from tilewave.ops.linear.problem import Matmul
+from tilewave.ops.norm import cpu as norm
 from tilewave.ops.route.problem import MAX_EXPERTS, Route
 from tilewave.runtime.cpu.arrays import Array, local, vectors
 from tilewave.runtime.cpu.ir import Value, Variable, each, when
@@ -28,12 +29,15 @@ def declines(problem: Route) -> str:
 def plan(problem: Route) -> CpuPlan:
     routing, tokens = problem.routing, problem.x.shape[0]
     logits = TensorSpec.new("logits", (tokens, problem.weight.shape[0]), torch.float32)
-    before = linear.plan(Matmul(problem.x, [problem.weight], None, None, 0.0, None, None, logits))
+    norming = problem.norming
+    before = linear.plan(
+        Matmul(norming.out if norming else problem.x, [problem.weight], None, None, 0.0, None, None, logits)
+    )
     groups = Groups(routing.groups, routing.chosen_groups, routing.group_top) if routing.groups > 1 else None
     vectors = problem.bias, problem.preference, problem.gains
     rule = routing.experts, bool(routing.sigmoid), bool(routing.renormalise), float(routing.scale), groups
-    task = over_rows(choose, tokens, routing.experts * routing.chosen, logits, *vectors, *rule, *problem.results)
-    return CpuPlan([*before.tasks, task], [*before.scratch, logits])
+    task = over_rows(choose, tokens, routing.experts * routing.chosen, logits, *vectors, *rule, *problem.results[:2])
+    return CpuPlan([*(norm.plan(norming).tasks if norming else []), *before.tasks, task], [*before.scratch, logits])
 
 
 def choose(

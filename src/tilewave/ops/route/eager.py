@@ -1,14 +1,17 @@
 """The `torch` back end of `route`."""
 
 import torch
+from torch.nn.functional import rms_norm
 
 from tilewave.ops.route.problem import Route
 from tilewave.runtime.tensor_spec import Tensors
 
 
 def run(problem: Route, tensors: Tensors) -> None:
-    routing = problem.routing
-    logits, shared = (tensors["x"].float() @ tensors["weight"].float().T).tensor_split([routing.experts], 1)
+    routing, x = problem.routing, tensors["x"]
+    if problem.norming:
+        x = tensors["out"].copy_(rms_norm(x.float(), x.shape[1:], tensors["norm"].float(), problem.norming.epsilon))
+    logits, shared = (x.float() @ tensors["weight"].float().T).tensor_split([routing.experts], 1)
     logits = logits + tensors.get("bias", 0)
     scores = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
     ranks = scores + tensors.get("preference", 0)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from tilewave.errors import InvalidValueError
+from tilewave.ops.norm import problem as norm
+from tilewave.ops.norm.problem import Norm
 from tilewave.runtime.dispatch import TensorSpecs
 from tilewave.runtime.tensor_spec import FLOATS, TensorSpec
 
@@ -49,14 +51,16 @@ class Route:
     preference: TensorSpec | None
     gains: TensorSpec | None
     routing: Routing
-    results: tuple[TensorSpec, TensorSpec]  # experts and routing weights
+    norming: Norm | None  # of x, before all this
+    results: tuple[TensorSpec, ...]  # the experts, the routing weights, and x after its norm
 
     @property
     def has_shared(self) -> bool:
         return self.weight.shape[0] > self.routing.experts
 
 
-def check(buffers: TensorSpecs, routing: Routing) -> Route:
+def check(buffers: TensorSpecs, settings: tuple[Routing, float]) -> Route:
+    routing, epsilon = settings
     x = buffers["x"].expect(FLOATS, "tokens", "inputs")
     tokens, inputs = x.shape
     weight = buffers["weight"].expect([x.dtype], "experts", inputs)
@@ -66,4 +70,6 @@ def check(buffers: TensorSpecs, routing: Routing) -> Route:
     routing_weights = TensorSpec.new(
         "routing_weights", (tokens, routing.chosen + weight.shape[0] - routing.experts), torch.float32
     )
-    return Route(x, weight, bias, preference, gains, routing, (experts, routing_weights))
+    norming = norm.check({"x": x, "weight": buffers["norm"]}, epsilon) if "norm" in buffers else None
+    results = experts, routing_weights, *(norming.results if norming else ())
+    return Route(x, weight, bias, preference, gains, routing, norming, results)

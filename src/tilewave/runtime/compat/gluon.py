@@ -22,9 +22,16 @@ def swizzled(rank: int) -> gl.NVMMASharedLayout:
 
 
 @gluon.jit
+def reinterpret(
+    memory: gl.shared_memory_descriptor, shape: gl.constexpr, layout: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    if _RENAMED:
+        return memory.reinterpret(memory.dtype, shape, layout)
+    else:
+        return memory._reinterpret(memory.dtype, shape, layout)
+
+
+@gluon.jit
 def view(memory: gl.shared_memory_descriptor, shape: gl.constexpr, RANK: gl.constexpr) -> gl.shared_memory_descriptor:
     """The same swizzled bytes in another shape, whose last RANK axes are one buffer."""
-    if _RENAMED:
-        return memory.reinterpret(memory.dtype, shape, swizzled(RANK))
-    else:
-        return memory._reinterpret(memory.dtype, shape, swizzled(RANK))
+    return reinterpret(memory, shape, swizzled(RANK))

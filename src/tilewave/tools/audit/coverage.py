@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
+from typing import Literal
 
 import torch
 
@@ -74,6 +76,16 @@ def cases() -> Iterator[tuple[str, Case]]:
         yield f"q4_K q6_K float16 norm {rows} rows", LinearCase("q4_K", rows, 4096, 4096, fused="norm", second="q6_K")
     for rows in (1, 512):
         yield f"q4_K float16 {rows} rows", LinearCase("q4_K", rows, 4096, 2048)
+    for format in ("q4_K", "q6_K", "q8_0", "q5_0", "mxfp4", "q2_K", "f8_row", "f8_block"):
+        yield f"{format} float16 8-bit", LinearCase(format, 512, 4096, 4096, fused="norm", rounds=True)
+    for format, rows in product(("q6_K", "f8_row"), (160, 192, 288, 2048)):
+        yield (
+            f"{format} bfloat16 {rows} rows",
+            LinearCase(format, rows, 28672, 4096, torch.bfloat16, rounds=format == "f8_row"),
+        )
+    for format, inputs in product(("q4_K", "q6_K", "q8_0"), (5120, 6144, 17408)):
+        fused: Literal["", "gated"] = "gated" if inputs < 8192 else ""
+        yield f"{format} float16 {inputs} inputs", LinearCase(format, 1, 4096, inputs, fused=fused)
     yield "iq3_s float16 4 rows", LinearCase("iq3_s", 4, 4096, 4096)  # the costliest to decode
     yield "q4_K bfloat16 norm", LinearCase("q4_K", 1, 4096, 4096, torch.bfloat16, "norm")
     yield "q6_K float16 gated", LinearCase("q6_K", 1, 4096, 4096, torch.float16, "gated")
@@ -114,6 +126,9 @@ def _expert_cases() -> Iterator[tuple[str, Case]]:
             replace(base, format="mxfp4", tokens=tokens, outputs=5760, inputs=2880, bias=True, gate="clamped"),
         )
     yield "q6_K float32", replace(base, format="q6_K", dtype=torch.float32)
+    yield "q4_K float16 8-bit", replace(base, tokens=2048, dtype=torch.float16, rounds=True)
+    yield "mxfp4 bfloat16 8192 tokens", replace(base, format="mxfp4", tokens=8192)
+    yield "256 experts 1 token", RouteCase(Routing(256, 8), ("norm",), shared=True, inputs=2048, tokens=1)
     yield "512 experts", RouteCase(Routing(512, 10), shared=True, inputs=2048, dtype=torch.bfloat16)
     yield (
         "256 experts in groups",

@@ -20,7 +20,7 @@ from tilewave.tools.audit import listing
 from tilewave.tools.audit.record import Loop
 
 _KINDS = {
-    "matrix": r"v_wmma|v_mfma|HMMA|HGMMA|UTCHMMA",
+    "matrix": r"v_wmma|v_mfma|[HIQ]G?MMA|UTC[HIQ]MMA",
     "shared": r"ds_|LDSM?\b|STSM?\b|SHFL",
     "memory": r"(global|buffer|scratch|flat)_(load|store)|LDG|STG|LDL|STL",
     "barriers": r"s_barrier(?!_signal)|BAR",
@@ -73,19 +73,19 @@ def _nvidia_loops(cubin: bytes) -> Iterator[Body]:
 
 
 def _estimate(body: Body, waves: int, target: Target, step: LoopWork) -> Loop:
-    counts, operations, issues, moved = Counter[str](), 0, 0, 0
+    counts, operations, issues, moved = Counter[str](), 0.0, 0, 0
     for text, depth in body:
         times = step.inner_trips if depth else 1
         kind = next(kind for kind, pattern in _KINDS.items() if re.match(pattern, text))
         counts[kind] += times
         if kind == "matrix":
-            operations += times * _operations(text)
+            operations += times * _operations(text) / _speed_up(text, target)
         elif kind == "shared":
             moved += times * _lane_bytes(text) * target.wave_size
         elif kind == "arithmetic":
             issues += times * (4 if _QUARTER_RATE.match(text) else 1)
     rates = target.rates
-    matrix = max(operations * waves, step.operations) / rates.matrix
+    matrix = (operations * waves or step.operations) / rates.matrix
     arithmetic, shared = issues * waves * target.wave_size / rates.lanes, moved * waves / _SHARED_BYTES
     # WMMA runs on the vector units. Other chips have a unit apart.
     overlapped = (
@@ -102,9 +102,16 @@ def _estimate(body: Body, waves: int, target: Target, step: LoopWork) -> Loop:
 
 def _operations(text: str) -> int:
     """Those of one wave. Four share an HGMMA, and a UTCHMMA does not say."""
-    if found := re.search(r"(\d+)x(\d+)x(\d+)|HMMA\.(16)(8)(\d+)", text.split()[0]):
-        return 2 * prod(int(size) for size in found.groups() if size) // (4 if text.startswith("HGMMA") else 1)
+    if found := re.search(r"(\d+)x(\d+)x(\d+)|[HIQ]MMA\.(16)(8)(\d+)", text.split()[0]):
+        return 2 * prod(int(size) for size in found.groups() if size) // (4 if text[1:].startswith("GMMA") else 1)
     return 0
+
+
+def _speed_up(text: str, target: Target) -> float:
+    """Of an 8-bit matrix instruction. FP8 has twice the 16-bit rate."""
+    if re.match(r"IG?MMA|\S*_iu?8", text):
+        return target.rates.integer / target.rates.matrix
+    return 2 if re.match("QG?MMA", text) else 1
 
 
 def _lane_bytes(text: str) -> int:

@@ -2,15 +2,13 @@
 
 from dataclasses import replace
 
-import triton.language as tl
-
 from tilewave.kernels.addressing import rows
 from tilewave.ops.experts import planning, portable
 from tilewave.ops.experts.grouped import Groups
 from tilewave.ops.experts.hopper.kernel import expert_gemm_hopper, gather
 from tilewave.ops.experts.problem import ExpertMatmul
 from tilewave.ops.linear import hopper, tiles
-from tilewave.ops.linear.gemm import Work
+from tilewave.ops.linear.planning import code_planes, declines_rows
 from tilewave.runtime.launch import Launch, Plan, ceil_div, options
 from tilewave.runtime.tensor_spec import QTensorSpec, TensorSpec
 from tilewave.target import Target
@@ -28,7 +26,7 @@ def declines(problem: ExpertMatmul, target: Target) -> str:
     for plane in problem.weight.planes.values():
         if count > 1 and plane.strides[0] != columns * plane.strides[1]:
             return "each expert's rows must follow the last one's"
-    return hopper.declines_layout(list(filter(None, hopper.code_planes(_all_rows(problem.weight)))))
+    return declines_rows(list(filter(None, code_planes(_all_rows(problem.weight)))))
 
 
 def plan(problem: ExpertMatmul, target: Target) -> Plan:
@@ -40,10 +38,8 @@ def plan(problem: ExpertMatmul, target: Target) -> Plan:
     plan.scratch.append(x)
     plan.launches.append(_gather(problem, groups, x, target))
 
-    sizes = map(tl.constexpr, (tile.columns, tile.rows, tile.step))
-    work = Work(problem.inputs // 32, ceil_div(problem.inputs, tile.step), None, tl.constexpr(0), *sizes)
-    operands = (planning.matrix(problem, weight), planning.choices(problem), groups, work, planning.output(problem))
-    arguments = (*hopper.descriptors(x, [weight], tile), *operands, hopper.stages(tile, [weight], target))
+    operands = planning.tile_operands(problem, weight, groups, tile)
+    arguments = (*hopper.descriptors(x, [weight], tile), *operands, hopper.stages(tile, [weight], x, target))
     grid = (count * ceil_div(problem.weight.shape[1], tile.columns),)
     settings = hopper.kernel_options(tile, target)
     plan.launches.append(Launch("hopper_grouped_gemm", expert_gemm_hopper, grid, arguments, settings, str(tile), True))

@@ -12,7 +12,8 @@ from tilewave.ops.experts.gemv import of_expert
 from tilewave.ops.experts.grouped import EMPTY, Choices, Groups
 from tilewave.ops.linear.epilogue import Matrix, Output
 from tilewave.ops.linear.gemm import Work
-from tilewave.ops.linear.hopper.kernel import Place, Sources, multiply_tile
+from tilewave.ops.linear.hopper.kernel import Sources, multiply_tile
+from tilewave.ops.linear.tile_epilogue import Place
 
 
 @triton.jit
@@ -32,6 +33,7 @@ def gather(
 @gluon.jit
 def expert_gemm_hopper(
     x: tma.tensor_descriptor,
+    more_x: tma.tensor_descriptor,
     low: tma.tensor_descriptor,
     high: tma.tensor_descriptor,
     matrix: Matrix,
@@ -51,9 +53,9 @@ def expert_gemm_hopper(
         bias = of_expert(output.bias, expert * exists)
         multiply_tile(
             matrix,
-            Sources(x, low, high),
+            Sources(x, more_x, low, high),
             Work(work.units, work.split_steps * exists, *work[2:]),
             Output(*output[:3], bias, output.residual, output.has_bias * exists, *output[6:]),
-            Place(down * work.rows, tile, expert * exists * matrix.columns, groups.order),
+            Place(down * work.rows, tile, expert * exists * matrix.columns, groups.order, None),
             STAGES,
         )

@@ -1,18 +1,17 @@
 """The `hopper` back end of `linear`: weights are decoded in registers, straight into wgmma's left operand."""
 
+from dataclasses import replace
 from typing import Any
 
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from tilewave.kernels.addressing import rows
 from tilewave.ops.linear import epilogue, planning, portable, tiles
 from tilewave.ops.linear.gemm import Work
 from tilewave.ops.linear.hopper.kernel import CHUNK, gemm_hopper
-from tilewave.ops.linear.hopper.skinny import skinny_gemm
 from tilewave.ops.linear.problem import Matmul
 from tilewave.runtime.launch import Launch, Plan, options
-from tilewave.runtime.tensor_spec import QTensorSpec, TensorSpec
+from tilewave.runtime.tensor_spec import FP8, QTensorSpec, TensorSpec
 from tilewave.target import KIB, Target
 
 _MATRICES = 3  # as many as Q, K and V
@@ -25,47 +24,36 @@ def declines(problem: Matmul, target: Target) -> str:
         return "one row is faster on integer dot products"
     if len(problem.weights) > _MATRICES:
         return f"it takes up to {_MATRICES} weights"
-    planes = [plane for weight in problem.weights for plane in code_planes(weight) if plane]
-    return declines_layout([planning.normed_x(problem), *planes])
+    return planning.declines_layout(problem)
 
 
 def declines_types(x: TensorSpec, weights: list[TensorSpec], target: Target) -> str:
-    if target.capability != 90:
-        return f"it needs sm_90, and this is {target.name}"
-    if x.dtype.itemsize != 2:
-        return "it takes x in float16 or bfloat16"
-    if not all(isinstance(weight, QTensorSpec) and weight.format.bits for weight in weights):
-        return "it takes weights in blocks, but not tq1_0"
-    return ""
-
-
-def declines_layout(sources: list[TensorSpec]) -> str:
-    for source in sources:
-        in_vectors = source.aligned and source.vector * source.dtype.itemsize == 16 and source.strides[-1] == 1
-        if not (in_vectors and source.numel and (source.strides[0] or source.shape[0] == 1)):
-            return f"{source.name} is empty, or its rows are not contiguous and aligned to 16 bytes"
-    return ""
+    return (
+        planning.declines_types(x, weights) if target.capability == 90 else f"it needs sm_90, and this is {target.name}"
+    )
 
 
 def plan(problem: Matmul, target: Target) -> Plan:
-    if tile := tiles.skinny(problem, target):
-        return _plan_skinny(problem, target, tile)
-    tile, splits = tiles.wgmma(problem, target)
+    if problem.rows <= tiles.SKINNY_ROWS_BESIDE_WGMMA and (tile := portable.skinny_tile(problem, target)):
+        return portable.plan_skinny(problem, target, tile)
+    in_fp8 = tiles.rounds(problem) and planning.rounding_for(problem.weights, problem.x, target) == planning.FP8
+    tile, splits = tiles.wgmma(problem, target, in_fp8)
 
-    def launch(x: TensorSpec, work: Work) -> Launch:
+    def launch(given: Any, work: Work) -> Launch:
+        x, scales = (replace(given.codes, dtype=FP8), given.scales) if in_fp8 else (given, None)
         sources = descriptors(x, problem.weights, tile) + [None] * 2 * (_MATRICES - len(problem.weights))
-        operands = (epilogue.matrices(problem), work, epilogue.output(problem))
-        arguments = (*sources, *operands, stages(tile, problem.weights, target))
-        grid = (tile.count(problem), splits)
-        return Launch("hopper_gemm", gemm_hopper, grid, arguments, kernel_options(tile, target), str(tile), True)
+        operands = (epilogue.matrices(problem), work, epilogue.output(problem), scales)
+        arguments = (*sources, *operands, stages(tile, problem.weights, x, target))
+        grid, name = (tile.count(problem), splits), "hopper_fp8_gemm" if in_fp8 else "hopper_gemm"
+        return Launch(name, gemm_hopper, grid, arguments, kernel_options(tile, target), str(tile), True)
 
-    return planning.fused(problem, target, tile, launch, splits)
+    return planning.fused(problem, target, tile, launch, splits, planning.FP8 if in_fp8 else "")
 
 
-def stages(tile: tiles.Tile, weights: list[TensorSpec], target: Target) -> int:
+def stages(tile: tiles.Tile, weights: list[TensorSpec], x: TensorSpec, target: Target) -> int:
     """As many of the tile's as fit in shared memory."""
     bits = max(weight.format.bits for weight in weights if isinstance(weight, QTensorSpec))
-    stage_bytes = tile.step * (tile.columns * bits // 8 + 2 * tile.rows)
+    stage_bytes = tile.step * (tile.columns * bits // 8 + x.dtype.itemsize * tile.rows)
     return max(2, min(tile.stages, (target.shared_bytes // tile.resident - 2 * KIB) // stage_bytes))
 
 
@@ -74,26 +62,13 @@ def kernel_options(tile: tiles.Tile, target: Target) -> dict[str, Any]:
 
 
 def descriptors(x: TensorSpec, weights: list[TensorSpec], tile: tiles.Tile) -> list[Any]:
-    """Of x, and then of each weight's low and high codes."""
-    return [_descriptor(x, tile.rows, CHUNK.value)] + [
+    """Of x for each part of a tile's rows, and then of each weight's low and high codes."""
+    first = 1 << tile.rows.bit_length() - 1
+    return [_descriptor(x, rows, CHUNK.value) if rows else None for rows in (first, tile.rows - first)] + [
         plane and _descriptor(plane, tile.columns // 2, plane.shape[1] * tile.step // x.shape[1])
         for weight in weights
-        for plane in code_planes(weight)
+        for plane in planning.code_planes(weight)
     ]
-
-
-def _plan_skinny(problem: Matmul, target: Target, tile: tiles.Tile) -> Plan:
-    def launch(x: TensorSpec, work: Work) -> Launch:
-        arguments = (epilogue.matrices(problem), rows(x), work, epilogue.output(problem), tile.stages)
-        settings = options(target, tile.warps, resident=tile.resident)
-        return Launch("skinny_gemm", skinny_gemm, (tile.count(problem),), arguments, settings, str(tile), True)
-
-    return planning.fused(problem, target, tile, launch, splits=1)
-
-
-def code_planes(weight: TensorSpec) -> tuple[TensorSpec, TensorSpec | None]:
-    assert isinstance(weight, QTensorSpec)
-    return weight.planes["low"], weight.planes.get("high")
 
 
 def _descriptor(spec: TensorSpec, rows: int, width: int) -> Any:

@@ -13,20 +13,27 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from tilewave.kernels.dequantize import Planes, load_factors
+from tilewave.kernels.dequantize import Planes, decode_factors, load_factors
+from tilewave.kernels.levels import round_factors
 from tilewave.kernels.overlap import pdl_wait
-from tilewave.ops.linear.epilogue import Matrix, Output, load_bias
+from tilewave.ops.linear.epilogue import Matrix, Output
 from tilewave.ops.linear.gemm import (
     Work,
-    apply_gate,
     find_steps,
     find_tile,
     half_starts,
-    store_part,
-    store_tile,
     weight_rows,
 )
-from tilewave.ops.linear.hopper.decoding import by_line, cut, decode_chunk, in_line_order, read_words, round_factors
+from tilewave.ops.linear.hopper.decoding import (
+    as_fp8,
+    by_line,
+    copy_chunk,
+    decode_chunk,
+    in_line_order,
+    in_wgmma_order,
+    read_words,
+)
+from tilewave.ops.linear.tile_epilogue import Place, finish_tile
 from tilewave.runtime.compat.gluon import tma_load
 
 CHUNK = gl.constexpr(64)  # inputs in one wgmma call, and in a block of swizzled shared memory
@@ -36,7 +43,7 @@ COPIER_REGISTERS = gl.constexpr(24)
 class Stages(NamedTuple):
     """A ring in shared memory."""
 
-    x: gl.shared_memory_descriptor  # [stages x chunks, rows, CHUNK]
+    x: gl.tuple  # for each part of the tile's rows: [stages x chunks, rows, CHUNK]
     codes: gl.tuple  # for the low plane, and the high one if there is one: [stages x 2 halves, lines / 2, words]
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
@@ -44,24 +51,9 @@ class Stages(NamedTuple):
 
 class Sources(NamedTuple):
     x: tma.tensor_descriptor
+    more_x: tma.tensor_descriptor  # None, or for a second part of the tile's rows, since a tensor has a power of two
     low: tma.tensor_descriptor
     high: tma.tensor_descriptor  # or None
-
-
-class Place(NamedTuple):
-    """Of a program's tile."""
-
-    first_row: gl.tensor
-    tile: gl.tensor  # among those of the matrix's columns
-    first_line: gl.tensor  # the matrix's first row in the sources
-    order: gl.tensor  # None, or the output's row for each row of x, which is negative if it has none
-
-
-@gluon.constexpr_function
-def _in_vectors(width: int, warps: int) -> gl.BlockedLayout:
-    """Of [rows, width], with neighbouring lanes on neighbouring runs of eight."""
-    across = min(width // 8, 32)
-    return gl.BlockedLayout([1, 8], [32 // across, across], [warps, 1], [1, 0])
 
 
 @gluon.jit
@@ -82,9 +74,8 @@ def _copy_codes(
     sources: gl.tuple, stages: Stages, starts: gl.tuple, work: Work, stage: gl.tensor, step: gl.tensor
 ) -> None:
     HIGH_WORDS: gl.constexpr = stages.codes[len(sources) - 1].shape[2] * (len(sources) - 1)
-    mbarrier.expect(
-        stages.full.index(stage), 4 * work.columns * (stages.codes[0].shape[2] + HIGH_WORDS) + 2 * work.rows * work.step
-    )
+    X_BYTES: gl.constexpr = stages.x[0].dtype.primitive_bitwidth // 8 * work.rows * work.step
+    mbarrier.expect(stages.full.index(stage), 4 * work.columns * (stages.codes[0].shape[2] + HIGH_WORDS) + X_BYTES)
     for plane in gl.static_range(len(sources)):
         for half in gl.static_range(2):
             place = [starts[half], step * stages.codes[plane].shape[2]]
@@ -92,19 +83,16 @@ def _copy_codes(
 
 
 @gluon.jit
-def _copy_x(
-    x: tma.tensor_descriptor, stages: Stages, first_row: gl.tensor, work: Work, stage: gl.tensor, step: gl.tensor
-) -> None:
+def _copy_x(x: gl.tuple, stages: Stages, first_row: gl.tensor, work: Work, stage: gl.tensor, step: gl.tensor) -> None:
     CHUNKS: gl.constexpr = work.step // CHUNK
     for chunk in gl.static_range(CHUNKS):
-        place = [first_row, (step * CHUNKS + chunk) * CHUNK]
-        tma_load(x, place, stages.full.index(stage), stages.x.index(stage * CHUNKS + chunk))
+        for part in gl.static_range(len(x)):
+            place = [first_row + part * stages.x[0].shape[1], (step * CHUNKS + chunk) * CHUNK]
+            tma_load(x[part], place, stages.full.index(stage), stages.x[part].index(stage * CHUNKS + chunk))
 
 
 @gluon.jit
-def _copy(
-    sources: gl.tuple, x: tma.tensor_descriptor, stages: Stages, work: Work, starts: gl.tuple, first_row: gl.tensor
-) -> None:
+def _copy(sources: gl.tuple, x: gl.tuple, stages: Stages, work: Work, starts: gl.tuple, first_row: gl.tensor) -> None:
     STAGES: gl.constexpr = stages.full.shape[0]
     first, end = find_steps(work)
     # The weights are on their way while the kernel before this one is still making x.
@@ -127,105 +115,189 @@ def _load_factors(planes: Planes, thread_rows: gl.tensor, lane: gl.tensor, work:
     return loaded
 
 
-@gluon.jit
-def _store(matrix: Matrix, work: Work, output: Output, place: Place, sums: gl.tensor, PART: gl.constexpr) -> None:
-    """Turn [columns, rows] round through shared memory, a piece at a time, so that the stores are whole vectors."""
-    ROWS: gl.constexpr = min(sums.shape[1], 1024 * gl.num_warps() // sums.shape[0])
-    layout: gl.constexpr = _in_vectors(sums.shape[0], gl.num_warps())
-    columns = place.tile * sums.shape[0] + gl.arange(0, sums.shape[0], gl.SliceLayout(0, layout))
-    pieces = cut(sums, ROWS)
-    for index in gl.static_range(len(pieces)):
-        values = gl.convert_layout(pieces[index].permute(1, 0), layout)
-        rows = place.first_row + index * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
-        if place.order is not None:
-            rows = gl.load(place.order + rows)
-            rows = gl.where(rows < 0, output.rows, rows)
-        if PART and work.deferred != 0:
-            store_part(matrix, work, output, rows, columns, values)
-        else:
-            store_tile(matrix, output, rows, columns, values)
+@gluon.constexpr_function
+def _summed(rows: int, warps: int, dtype: gl.dtype) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, rows, 256 // dtype.primitive_bitwidth])
+
+
+@gluon.constexpr_function
+def _left_layout(rows: int, warps: int, dtype: gl.dtype) -> gl.DotOperandLayout:
+    return gl.DotOperandLayout(0, _summed(rows, warps, dtype), 32 // dtype.primitive_bitwidth)
 
 
 @gluon.jit
-def _multiply(
-    matrix: Matrix, planes: Planes, stages: Stages, work: Work, output: Output, tile: gl.tensor, first_line: gl.tensor
-) -> gl.tuple:
-    STAGES: gl.constexpr = stages.full.shape[0]
-    CHUNKS: gl.constexpr = work.step // CHUNK
-    dtype: gl.constexpr = stages.x.dtype
-    summed: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, work.rows, 16])
-    left: gl.constexpr = gl.DotOperandLayout(0, summed, 2)
+def _left(weights: gl.tensor, ROWS: gl.constexpr) -> gl.tensor:
+    """As wgmma's left operand, for that many rows of x."""
+    return gl.convert_layout(weights, _left_layout(ROWS, gl.num_warps(), weights.dtype), assert_trivial=True)
+
+
+@gluon.jit
+def _zeros(x: gl.shared_memory_descriptor, LINES: gl.constexpr) -> gl.tensor:
+    ROWS: gl.constexpr = x.shape[1]
+    return gl.zeros([LINES, ROWS], gl.float32, _summed(ROWS, gl.num_warps(), x.dtype))
+
+
+@gluon.jit
+def _start(weights: gl.tensor, stages: Stages, slot: gl.tensor, running: gl.tuple) -> gl.tuple:
+    """Add a chunk's products to the running sums of each part."""
+    started = ()  # type: gl.tuple
+    for part in gl.static_range(len(running)):
+        x = stages.x[part].index(slot).permute((1, 0))
+        started = started + (warpgroup_mma(_left(weights, stages.x[part].shape[1]), x, running[part], is_async=True),)
+    return started
+
+
+@gluon.jit
+def _times_lines(sums: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    """`factors` is [lines, 4], and the same in each of a line's lanes."""
+    return sums * gl.convert_layout(in_wgmma_order(factors), gl.SliceLayout(1, sums.type.layout))[:, None]
+
+
+@gluon.jit
+def _times_rows(sums: gl.tensor, output: Output, place: Place, FIRST: gl.constexpr) -> gl.tensor:
+    rows = place.first_row + FIRST + gl.arange(0, sums.shape[1], gl.SliceLayout(0, sums.type.layout))
+    return sums * gl.load(place.row_scales + rows, rows < output.rows, 0.0)[None, :]
+
+
+@gluon.jit
+def _find_lines(matrix: Matrix, work: Work, output: Output, tile: gl.tensor, first_line: gl.tensor) -> gl.tuple:
+    """The weight's rows of this thread, and its lane among the four that share them."""
     lanes: gl.constexpr = by_line(work.columns, gl.num_warps(), 4, 4)
+    lines = gl.arange(0, work.columns, gl.SliceLayout(1, lanes))
+    return first_line + weight_rows(matrix, work, output, tile, lines), gl.arange(0, 4, gl.SliceLayout(0, lanes))[
+        None, :
+    ]
+
+
+@gluon.jit
+def _next_stage(current: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
+    wraps = current == STAGES - 1
+    return gl.where(wraps, 0, current + 1), phase ^ wraps.to(gl.int32)
+
+
+@gluon.jit
+def _multiply(matrix: Matrix, planes: Planes, stages: Stages, work: Work, output: Output, place: Place) -> gl.tuple:
+    """With x in FP8, the weights have a scale for each row."""
+    CHUNKS: gl.constexpr = work.step // CHUNK
+    PARTS: gl.constexpr = len(stages.x)
+    dtype: gl.constexpr = stages.x[0].dtype
+    IN_FP8: gl.constexpr = dtype.primitive_bitwidth == 8
     first, end = find_steps(work)
-    thread_rows = first_line + weight_rows(
-        matrix, work, output, tile, gl.arange(0, work.columns, gl.SliceLayout(1, lanes))
-    )
-    lane = gl.arange(0, 4, gl.SliceLayout(0, lanes))[None, :]
+    thread_rows, lane = _find_lines(matrix, work, output, place.tile, place.first_line)
     loaded = _load_factors(planes, thread_rows, lane, work, first)
     pdl_wait(True)
 
-    running = warpgroup_mma_init(gl.zeros([work.columns, work.rows], gl.float32, summed))
-    multiplying = gl.zeros([work.columns, CHUNK], dtype, left)
+    running = ()  # type: gl.tuple
+    for part in gl.static_range(PARTS):
+        running = running + (warpgroup_mma_init(_zeros(stages.x[part], work.columns)),)
+    if IN_FP8:  # a wait cannot hold on to 8-bit values, so it gets their words
+        words = gl.zeros([work.columns, 4], gl.int32, by_line(work.columns, gl.num_warps(), 4, 4))
+        multiplying = copy_chunk((words, words, words, words), 0)
+    else:
+        multiplying = gl.zeros([work.columns, CHUNK], dtype, _left_layout(stages.x[0].shape[1], gl.num_warps(), dtype))
     current, previous, phase = 0, 0, 0
     for step in range(first, end):
-        factors = ()
-        for four in gl.static_range(len(loaded)):
-            factors = factors + (round_factors(planes, loaded[four], dtype),)  # type: ignore[assignment]
-        loaded = _load_factors(planes, thread_rows, lane, work, step + 1)
+        factors = ()  # type: gl.tuple
+        if not IN_FP8:
+            for four in gl.static_range(len(loaded)):
+                factors = factors + (round_factors(planes, loaded[four], dtype),)
+            loaded = _load_factors(planes, thread_rows, lane, work, step + 1)
         mbarrier.wait(stages.full.index(current), phase)
         low = read_words(stages.codes[0], current, 1 if planes.entry > 0 else min(planes.low_bits, 4))
         high = read_words(stages.codes[1], current, planes.high_bits) if planes.high_bits > 0 else low
         for chunk in gl.static_range(CHUNKS):
-            weights = gl.convert_layout(
-                decode_chunk(planes, (low, high), factors, chunk, lane, dtype), left, assert_trivial=True
-            )
-            part = stages.x.index(current * CHUNKS + chunk).permute((1, 0))
-            running = warpgroup_mma(weights, part, running, is_async=True)
-            warpgroup_mma_wait(1, (multiplying,))
+            if IN_FP8:
+                weights = copy_chunk(low, chunk)
+            else:
+                weights = _left(decode_chunk(planes, (low, high), factors, chunk, lane, dtype), stages.x[0].shape[1])
+            running = _start(as_fp8(weights) if IN_FP8 else weights, stages, current * CHUNKS + chunk, running)
+            warpgroup_mma_wait(PARTS, (multiplying,))
             multiplying = weights
             if chunk == 0:
                 mbarrier.arrive(stages.empty.index(previous), pred=step > first)
-        wraps = current == STAGES - 1
-        current, previous, phase = gl.where(wraps, 0, current + 1), current, phase ^ wraps.to(gl.int32)
-    return (warpgroup_mma_wait(0, (running, multiplying))[0],)
+        previous = current
+        current, phase = _next_stage(current, phase, stages.full.shape[0])
+    done, sums = warpgroup_mma_wait(0, running + (multiplying,)), ()  # type: gl.tuple, gl.tuple
+    for part in gl.static_range(PARTS):
+        if IN_FP8:
+            scaled = _times_lines(done[part], decode_factors(planes, loaded[0])[0][0])
+            sums = sums + (_times_rows(scaled, output, place, part * stages.x[0].shape[1]),)
+        else:
+            sums = sums + (done[part],)
+    return sums
 
 
 @gluon.jit
-def _finish(matrix: Matrix, work: Work, output: Output, place: Place, totals: gl.tensor) -> None:
-    lines = gl.arange(0, work.columns, gl.SliceLayout(1, totals.type.layout))
-    biased = (lines >= 0) & (work.deferred == 0)
-    totals += load_bias(output, matrix.first + weight_rows(matrix, work, output, place.tile, lines), biased)[:, None]
-    if (output.gated != 0) & (work.deferred == 0):
-        _store(matrix, work, output, place, apply_gate(totals, output.gate), False)
-    else:
-        _store(matrix, work, output, place, totals, True)
+def _multiply_blocks(
+    matrix: Matrix, planes: Planes, stages: Stages, work: Work, output: Output, place: Place
+) -> gl.tuple:
+    """For x in FP8, and weights with a scale for each step. One warpgroup scales while another multiplies."""
+    CHUNKS: gl.constexpr = work.step // CHUNK
+    first, end = find_steps(work)
+    thread_rows, lane = _find_lines(matrix, work, output, place.tile, place.first_line)
+    loaded = _load_factors(planes, thread_rows, lane, work, first)
+    pdl_wait(True)
+
+    sums, current, phase = _zeros(stages.x[0], work.columns), 0, 0
+    for step in range(first, end):
+        scales = decode_factors(planes, loaded[0])[0][0]
+        loaded = _load_factors(planes, thread_rows, lane, work, step + 1)
+        mbarrier.wait(stages.full.index(current), phase)
+        low, running, operands = read_words(stages.codes[0], current, 4), gl.zeros_like(sums), ()
+        for chunk in gl.static_range(CHUNKS):
+            weights, x = copy_chunk(low, chunk), stages.x[0].index(current * CHUNKS + chunk)
+            running = warpgroup_mma(
+                _left(as_fp8(weights), work.rows), x.permute((1, 0)), running, use_acc=chunk > 0, is_async=True
+            )
+            operands = operands + (weights,)  # type: ignore[assignment]
+        products = warpgroup_mma_wait(0, (running,) + operands)[0]
+        mbarrier.arrive(stages.empty.index(current))
+        sums += _times_lines(products, scales)
+        current, phase = _next_stage(current, phase, stages.full.shape[0])
+    return (_times_rows(sums, output, place, 0),)
 
 
 @gluon.jit
 def multiply_tile(
     matrix: Matrix, sources: Sources, work: Work, output: Output, place: Place, STAGES: gl.constexpr
 ) -> None:
-    x, low, high = sources.x, sources.low, sources.high
+    low, high = sources.low, sources.high
+    BOXES: gl.constexpr = STAGES * work.step // CHUNK
+    if sources.more_x is None:
+        x, rings = (sources.x,), (_ring(sources.x, BOXES),)  # type: gl.tuple, gl.tuple
+    else:
+        x, rings = (sources.x, sources.more_x), (_ring(sources.x, BOXES), _ring(sources.more_x, BOXES))
     if high is None:
         planes, codes = (low,), (_ring(low, 2 * STAGES),)
     else:
         planes, codes = (low, high), (_ring(low, 2 * STAGES), _ring(high, 2 * STAGES))  # type: ignore[assignment]
-    stages = Stages(_ring(x, STAGES * work.step // CHUNK), codes, _barriers(STAGES), _barriers(STAGES))
+    stages = Stages(rings, codes, _barriers(STAGES), _barriers(STAGES))
     fence_async_shared()
     first, second = half_starts(work, output, place.tile)
     starts = (place.first_line + first, place.first_line + second)
+    IN_BLOCKS: gl.constexpr = place.row_scales is not None and not matrix.planes.row_scale
     sums = gl.warp_specialize(
         [
-            (_multiply, (matrix, matrix.planes, stages, work, output, place.tile, place.first_line)),
+            (
+                _multiply_blocks if IN_BLOCKS else _multiply,
+                (matrix, matrix.planes, stages, work, output, place),
+            ),
             (_copy, (planes, x, stages, work, starts, place.first_row)),
         ],
         [1],
         [COPIER_REGISTERS],
-    )[0]
+    )
     for stage in gl.static_range(STAGES):  # their memory is about to be used again
         mbarrier.invalidate(stages.full.index(stage))
         mbarrier.invalidate(stages.empty.index(stage))
-    _finish(matrix, work, output, place, in_line_order(sums))
+    for part in gl.static_range(len(sums)):
+        finish_tile(
+            matrix,
+            work,
+            output,
+            Place(place.first_row + part * sums[0].shape[1], *place[1:]),
+            in_line_order(sums[part]),
+        )
 
 
 @gluon.jit
@@ -236,18 +308,20 @@ def _multiply_if_own(
     output: Output,
     first_row: gl.tensor,
     tile: gl.tensor,
+    row_scales: gl.tensor,
     STAGES: gl.constexpr,
 ) -> gl.tensor:
     """Returns the tile's index for the next matrix."""
     tiles = gl.cdiv(matrix.columns, work.columns)
     if (tile >= 0) & (tile < tiles):
-        multiply_tile(matrix, sources, work, output, Place(first_row, tile, 0, None), STAGES)
+        multiply_tile(matrix, sources, work, output, Place(first_row, tile, 0, None, row_scales), STAGES)
     return tile - tiles
 
 
 @gluon.jit
 def gemm_hopper(
     x: tma.tensor_descriptor,
+    more_x: tma.tensor_descriptor,
     low_0: tma.tensor_descriptor,
     high_0: tma.tensor_descriptor,
     low_1: tma.tensor_descriptor,
@@ -257,12 +331,19 @@ def gemm_hopper(
     matrices: gl.tuple,
     work: Work,
     output: Output,
+    row_scales: gl.tensor,
     STAGES: gl.constexpr,
 ) -> None:
     """Up to three matrices. Triton's launcher takes no descriptor within a tuple; those that are absent are None."""
     first_row, tile = find_tile(work, output)
-    tile = _multiply_if_own(matrices[0], Sources(x, low_0, high_0), work, output, first_row, tile, STAGES)
+    tile = _multiply_if_own(
+        matrices[0], Sources(x, more_x, low_0, high_0), work, output, first_row, tile, row_scales, STAGES
+    )
     if len(matrices) > 1:
-        tile = _multiply_if_own(matrices[1], Sources(x, low_1, high_1), work, output, first_row, tile, STAGES)
+        tile = _multiply_if_own(
+            matrices[1], Sources(x, more_x, low_1, high_1), work, output, first_row, tile, row_scales, STAGES
+        )
     if len(matrices) > 2:
-        _multiply_if_own(matrices[2], Sources(x, low_2, high_2), work, output, first_row, tile, STAGES)
+        _multiply_if_own(
+            matrices[2], Sources(x, more_x, low_2, high_2), work, output, first_row, tile, row_scales, STAGES
+        )

@@ -1,4 +1,4 @@
-"""The kernel for up to eight rows, where a matmul is so short that its start and end weigh as much as its reads.
+"""The kernel for up to 16 rows on NVIDIA, where a matmul is so short that its start and end weigh as much as its reads.
 
 A program's warps share out the inputs, so no second kernel has to add up splits. Nothing passes through shared memory
 but the sums. `mma` may take its inputs in any order, so a lane loads whole units, and the 32 values of x that match.
@@ -10,16 +10,11 @@ from triton.experimental.gluon import language as gl
 
 from tilewave.kernels.addressing import Rows, row_start
 from tilewave.kernels.dequantize import Planes
+from tilewave.kernels.levels import levels, round_factors, scale
 from tilewave.kernels.overlap import pdl_wait
+from tilewave.ops.linear.by_thread import load_unit, load_words, threads
 from tilewave.ops.linear.epilogue import Matrix, Output, gated, load_bias
 from tilewave.ops.linear.gemm import Work, store_part, store_tile, weight_rows
-from tilewave.ops.linear.hopper.decoding import levels, round_factors, scale
-
-
-@gluon.constexpr_function
-def _by_thread(warps: int, words: int) -> gl.BlockedLayout:
-    """Of [threads, words]."""
-    return gl.BlockedLayout([1, words], [32, 1], [warps, 1], [1, 0])
 
 
 @gluon.constexpr_function
@@ -38,43 +33,10 @@ def _mma(a: gl.tuple, b: gl.tuple, sums: gl.tuple, dtype: gl.constexpr) -> gl.tu
 
 
 @gluon.jit
-def _load_words(starts: gl.tensor, inside: gl.tensor, COUNT: gl.constexpr, ONCE: gl.constexpr) -> gl.tuple:
-    """Each thread's run of words, as a tensor for each word."""
-    WIDTH: gl.constexpr = min(COUNT, 4)
-    wide: gl.constexpr = _by_thread(gl.num_warps(), WIDTH)
-    pointers = gl.convert_layout(starts, gl.SliceLayout(1, wide), assert_trivial=True)[:, None]
-    pointers += gl.arange(0, WIDTH, gl.SliceLayout(0, wide))[None, :]
-    mask = gl.convert_layout(inside, gl.SliceLayout(1, wide), assert_trivial=True)[:, None]
-    words = ()  # type: gl.tuple
-    for first in gl.static_range(0, COUNT, WIDTH):
-        run = gl.load(
-            pointers + first, mask, 0, eviction_policy="evict_first" if ONCE and first + WIDTH == COUNT else ""
-        )
-        if WIDTH == 1:
-            parts = (run.reshape(run.shape[0]),)  # type: gl.tuple
-        elif WIDTH == 2:
-            parts = run.split()
-        else:
-            even, odd = run.reshape(run.shape[0], 2, 2).split()
-            parts = (even.split()[0], odd.split()[0], even.split()[1], odd.split()[1])
-        for index in gl.static_range(WIDTH):
-            words = words + (gl.convert_layout(parts[index], starts.type.layout, assert_trivial=True),)
-    return words
-
-
-@gluon.jit
 def _load_units(planes: Planes, thread_rows: gl.tuple, unit: gl.tensor, work: Work) -> gl.tuple:
-    """For each of the thread's rows of the weights: a unit's low words, high words and factors."""
-    inside, loaded = unit < work.units, ()  # type: gl.tensor, gl.tuple
+    loaded = ()  # type: gl.tuple
     for line in gl.static_range(len(thread_rows)):
-        place = (thread_rows[line],)
-        low = _load_words(row_start(planes.low, place) + unit * planes.low_bits, inside, planes.low_bits, True)
-        high = low
-        if planes.high_bits > 0:
-            high = _load_words(row_start(planes.high, place) + unit * planes.high_bits, inside, planes.high_bits, True)
-        scales = gl.load(row_start(planes.scales, place) + unit // planes.units, inside, 0)
-        subs = gl.load(row_start(planes.subs, place) + unit, inside, 0) if planes.groups > 0 else scales
-        loaded = loaded + ((low, high, (scales, subs)),)
+        loaded = loaded + (load_unit(planes, (thread_rows[line],), unit, unit < work.units, True),)
     return loaded
 
 
@@ -96,7 +58,7 @@ def _pair(
 
 @gluon.jit
 def _add_products(planes: Planes, loaded: gl.tuple, x: gl.tuple, sums: gl.tuple, dtype: gl.constexpr) -> gl.tuple:
-    """A block of `mma` takes a line from each half of the tile."""
+    """A block of `mma` takes a line from each half of the tile. `x` and a block's sums go by eight rows."""
     BLOCKS: gl.constexpr = len(sums)
     added = ()  # type: gl.tuple
     for block in gl.static_range(BLOCKS):
@@ -106,22 +68,26 @@ def _add_products(planes: Planes, loaded: gl.tuple, x: gl.tuple, sums: gl.tuple,
             loaded[BLOCKS + block][1],
             round_factors(planes, loaded[BLOCKS + block][2], dtype),
         )
-        accumulator = sums[block]
+        accumulators = sums[block]
         for quad in gl.static_range(4):
             for group in gl.static_range(2):
                 a = (_pair(planes, upper, group, quad, 0, dtype), _pair(planes, lower, group, quad, 0, dtype))  # type: gl.tuple
                 a = a + (_pair(planes, upper, group, quad, 1, dtype), _pair(planes, lower, group, quad, 1, dtype))
-                accumulator = _mma(a, (x[8 * group + quad], x[8 * group + 4 + quad]), accumulator, dtype)
-        added = added + (accumulator,)
+                updated = ()  # type: gl.tuple
+                for eight in gl.static_range(len(x)):
+                    b = (x[eight][8 * group + quad], x[eight][8 * group + 4 + quad])
+                    updated = updated + (_mma(a, b, accumulators[eight], dtype),)
+                accumulators = updated
+        added = added + (accumulators,)
     return added
 
 
 @gluon.jit
-def _total(sums: gl.tuple) -> gl.tensor:
-    """[rows, lines of a half, half], over all warps."""
+def _total(sums: gl.tuple, EIGHT: gl.constexpr) -> gl.tensor:
+    """[those eight rows, lines of a half, half], over all warps."""
     blocks = ()  # type: gl.tuple
     for index in gl.static_range(len(sums)):
-        accumulator = sums[index]
+        accumulator = sums[index][EIGHT]
         blocks = blocks + (gl.join(gl.join(accumulator[0], accumulator[1]), gl.join(accumulator[2], accumulator[3])),)
     both = blocks[0] if len(sums) == 1 else gl.join(blocks[0], blocks[len(sums) - 1])
     by_axis = both.reshape(gl.num_warps(), 8, 4, 2, 2, len(sums)).permute(0, 2, 3, 5, 1, 4)
@@ -132,9 +98,11 @@ def _total(sums: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
-def _finish(matrix: Matrix, work: Work, output: Output, tile: gl.tensor, totals: gl.tensor) -> None:
+def _finish(
+    matrix: Matrix, work: Work, output: Output, tile: gl.tensor, totals: gl.tensor, FIRST_ROW: gl.constexpr
+) -> None:
     first, second = totals.split()
-    rows = gl.arange(0, 8, gl.SliceLayout(1, first.type.layout))
+    rows = FIRST_ROW + gl.arange(0, 8, gl.SliceLayout(1, first.type.layout))
     lines = gl.arange(0, first.shape[1], gl.SliceLayout(0, first.type.layout))
     columns = tile * work.columns + lines
     if work.deferred != 0:
@@ -154,38 +122,51 @@ def _finish(matrix: Matrix, work: Work, output: Output, tile: gl.tensor, totals:
 
 @gluon.jit
 def _multiply(
-    matrix: Matrix, planes: Planes, x: Rows, work: Work, output: Output, tile: gl.tensor, STAGES: gl.constexpr
+    matrix: Matrix,
+    planes: Planes,
+    x: Rows,
+    work: Work,
+    output: Output,
+    tile: gl.tensor,
+    STAGES: gl.constexpr,
+    USE_PDL: gl.constexpr,
 ) -> None:
     STEP: gl.constexpr = work.step // 32
-    thread = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    thread = threads()
     line, unit = thread % 32 // 4, thread // 32 * 4 + thread % 4
     thread_rows, loaded, sums = (), (), ()  # type: gl.tuple, gl.tuple, gl.tuple
     for eight in gl.static_range(work.columns // 8):
         thread_rows = thread_rows + (weight_rows(matrix, work, output, tile, line + 8 * eight),)
     for stage in gl.static_range(STAGES):
         loaded = loaded + (_load_units(planes, thread_rows, unit + stage * STEP, work),)
-    pdl_wait(True)  # the weights are on their way while x is still being made
+    pdl_wait(USE_PDL)  # the weights are on their way while x is still being made
 
     zero = gl.zeros_like(thread).to(gl.float32)
     for _ in gl.static_range(work.columns // 16):
-        sums = sums + ((zero, zero, zero, zero),)
-    x_starts = row_start(x, (line,)).to(gl.pointer_type(gl.int32))
+        sums = sums + (((zero, zero, zero, zero),) * (work.rows // 8),)
     for first in range(0, work.units, STAGES * STEP):
         coming = ()  # type: gl.tuple
         for stage in gl.static_range(STAGES):
             current = unit + (first + stage * STEP)
-            x_words = _load_words(x_starts + 16 * current, (line < output.rows) & (current < work.units), 16, False)
+            x_words = ()  # type: gl.tuple
+            for eight in gl.static_range(work.rows // 8):
+                row = line + 8 * eight
+                starts = row_start(x, (row,)).to(gl.pointer_type(gl.int32)) + 16 * current
+                x_words = x_words + (load_words(starts, (row < output.rows) & (current < work.units), 16, False),)
             sums = _add_products(planes, loaded[stage], x_words, sums, x.base.dtype.element_ty)
             coming = coming + (_load_units(planes, thread_rows, current + STAGES * STEP, work),)
         loaded = coming
-    _finish(matrix, work, output, tile, _total(sums))
+    for eight in gl.static_range(work.rows // 8):
+        _finish(matrix, work, output, tile, _total(sums, eight), 8 * eight)
 
 
 @gluon.jit
-def skinny_gemm(matrices: gl.tuple, x: Rows, work: Work, output: Output, STAGES: gl.constexpr) -> None:
+def skinny_gemm(
+    matrices: gl.tuple, x: Rows, work: Work, output: Output, STAGES: gl.constexpr, USE_PDL: gl.constexpr
+) -> None:
     tile = gl.program_id(0)
     for index in gl.static_range(len(matrices)):
         tiles = gl.cdiv(matrices[index].columns, work.columns)
         if (tile >= 0) & (tile < tiles):
-            _multiply(matrices[index], matrices[index].planes, x, work, output, tile, STAGES)
+            _multiply(matrices[index], matrices[index].planes, x, work, output, tile, STAGES, USE_PDL)
         tile -= tiles
