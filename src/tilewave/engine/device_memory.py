@@ -7,7 +7,6 @@ import torch
 from tilewave.engine.kv_cache.memory import CacheMemory, window_pages
 from tilewave.engine.limits import Limits
 from tilewave.layers.cache import PAGE_SIZE, CacheFormat, PagedKV, RecurrentState
-from tilewave.layers.config import Config
 from tilewave.layers.decoder import Decoder
 from tilewave.runtime import memory
 from tilewave.runtime.launch import ceil_div
@@ -29,7 +28,7 @@ def most_sequences(caches: CacheMemory, limits: Limits, vocabulary: int) -> int:
     return max(min(limits.sequences, _left(caches.device, limits, 0) // each), 1)
 
 
-def for_cache(caches: CacheMemory, limits: Limits, config: Config, taken: int, lent: int, is_step_taken: bool) -> int:
+def for_cache(caches: CacheMemory, limits: Limits, decoder: Decoder, taken: int, lent: int, is_step_taken: bool) -> int:
     """`taken` is what PyTorch has reserved beyond the weights, and `lent` what a cache of experts can give back."""
     is_gpu = caches.device.type == "cuda"
     if is_gpu:
@@ -37,11 +36,11 @@ def for_cache(caches: CacheMemory, limits: Limits, config: Config, taken: int, l
         torch.cuda.empty_cache()
         taken -= before - memory.reserved(caches.device)
     left = _left(caches.device, limits, taken + caches.mapped_bytes) + caches.nbytes + lent
-    left -= 0 if is_step_taken else min(_step_bytes(config, limits.step_tokens, limits.sequences), left // 2)
+    left -= 0 if is_step_taken else min(_step_bytes(decoder, limits.step_tokens, limits.sequences), left // 2)
     left -= min(_MARGIN_BYTES + caches.rounding_bytes, left // 2) if is_gpu else 0
     if len(caches.shares) == 1:
         return left
-    spare = _MARGIN_BYTES + (0 if is_step_taken else _step_bytes(config, limits.step_tokens, 0))
+    spare = _MARGIN_BYTES + (0 if is_step_taken else _step_bytes(decoder, limits.step_tokens, 0))
     return min(int(left / caches.shares[caches.device]), (caches.free_bytes(spare) or 0) + caches.nbytes)
 
 
@@ -54,11 +53,12 @@ def working_bytes(decoder: Decoder, format: CacheFormat, tokens: int, step_token
             cache += ceil_div(kept, PAGE_SIZE) * format.page_bytes(spec) + _GRANULES_BYTES
         elif isinstance(spec, RecurrentState):
             cache += _STATES * 4 * sum(map(prod, spec.shapes))
-    return cache + _step_bytes(decoder.config, step_tokens, sequences) + _MARGIN_BYTES
+    return cache + _step_bytes(decoder, step_tokens, sequences) + _MARGIN_BYTES
 
 
-def _step_bytes(config: Config, tokens: int, sequences: int) -> int:
-    return 4 * (_ACTIVATIONS * tokens * config.hidden_size + 2 * sequences * config.vocab_size)
+def _step_bytes(decoder: Decoder, tokens: int, sequences: int) -> int:
+    config = decoder.config
+    return decoder.dtype.itemsize * _ACTIVATIONS * tokens * config.hidden_size + 8 * sequences * config.vocab_size
 
 
 def _left(device: torch.device, limits: Limits, taken: int) -> int:

@@ -109,7 +109,7 @@ class NativeRunner:
         taken = memory.reserved(self.device) - self._reserved_before
         is_step_taken = isinstance(self.graphs, Graphs) and len(self.graphs) > 0
         lent = self.decoder.elastic.nbytes if self.decoder.elastic else 0
-        return device_memory.for_cache(self.caches, self.limits, self.decoder.config, taken, lent, is_step_taken)
+        return device_memory.for_cache(self.caches, self.limits, self.decoder, taken, lent, is_step_taken)
 
     def settle(self) -> Budget:
         if self.budget is None:

@@ -99,23 +99,28 @@ class Experts:
         routing_weights: Tensor,
         shared: Tensor | None = None,
         residual: Tensor | None = None,
+        is_routed_early: bool = False,
     ) -> Tensor:
+        """They are routed early if another op has come since `experts` was written."""
         grouping: Tensors = {}
         gate = self.gate if len(self.gate_up) == 1 and self.gate_up[0].is_plain else None
-        halves = [self._project(x, stack, experts, gate, grouping) for stack in self.gate_up]
+        halves = [
+            self._project(x, stack, experts, gate=gate, grouping=grouping, is_routed_early=is_routed_early)
+            for stack in self.gate_up
+        ]
         inner = halves[0] if gate else gated(torch.cat(halves, 2), self.gate).to(x.dtype)
         if self.down.scales is not None:
-            products = self._project(inner, self.down, experts, None, grouping)
+            products = self._project(inner, self.down, experts, grouping=grouping)
             terms = products if shared is None else torch.cat([products, shared[:, None]], 1)
             mixed = (terms * routing_weights[..., None]).sum(1)
             return (mixed if residual is None else mixed + residual).to(x.dtype)
         mixing = {"routing_weights": routing_weights, "shared": shared, "residual": residual}
         return self.down(inner, experts, **mixing, grouping=grouping)
 
-    def _project(self, x: Tensor, stack: Stack, experts: Tensor, gate: Gate | None, grouping: Tensors) -> Tensor:
+    def _project(self, x: Tensor, stack: Stack, experts: Tensor, **fused: Any) -> Tensor:
         if stack.scales is None:
-            return stack(x, experts, gate=gate, grouping=grouping)
-        sums = stack._replace(bias=None)(x, experts, grouping=grouping) * stack.scales[experts]
+            return stack(x, experts, **fused)
+        sums = stack._replace(bias=None)(x, experts, **fused) * stack.scales[experts]
         return sums if stack.bias is None else sums + stack.bias[experts] * (experts >= 0)[..., None]
 
 
@@ -160,8 +165,9 @@ class Mixture:
 
     def __call__(self, x: Normed, residual: Tensor | None = None) -> Tensor:
         normed, experts, routing_weights = self.router(x)
-        if self.shared and self.router.gates_shared:
-            return self.experts(normed, experts, routing_weights, self.shared(normed), residual)
-        return self.experts(
-            normed, experts, routing_weights, residual=self.shared(normed, residual) if self.shared else residual
+        if not self.shared:
+            return self.experts(normed, experts, routing_weights, None, residual)
+        shared, residual = (
+            (self.shared(normed), residual) if self.router.gates_shared else (None, self.shared(normed, residual))
         )
+        return self.experts(normed, experts, routing_weights, shared, residual, is_routed_early=True)

@@ -49,8 +49,7 @@ class DeltaHeads(NamedTuple):
 @dataclass(frozen=True)
 class GatedDelta:
     heads: DeltaHeads
-    qkvz: Linear  # z gates the output
-    gates: Linear  # beta, then the decay
+    projections: list[Linear]  # for Q, K, V and z, which gates the output; and then for beta and the decay
     taps: Tensor  # [width, channels of Q, K and V]
     decay_rate: Tensor
     decay_bias: Tensor
@@ -74,7 +73,7 @@ class GatedDelta:
         bias = weights.tensor("dt_bias", count, dtype=torch.float32)
         norm = RmsNorm(weights.vector({"norm.weight": heads.value_size}), config.epsilon)
         output = Linear.load(weights, {"out_proj": config.hidden_size}, heads.values)
-        return cls(heads, qkvz, gates, taps, rate, bias, norm, output)
+        return cls(heads, qkvz.joined(gates), taps, rate, bias, norm, output)
 
     @property
     def cache_spec(self) -> RecurrentState:
@@ -85,8 +84,9 @@ class GatedDelta:
 
     def __call__(self, x: Normed, batch: Batch, cache: list[Tensor], residual: Tensor | None = None) -> Tensor:
         heads, (last_tokens, state) = self.heads, cache
-        qkv, z = self.qkvz(x).tensor_split([-heads.values], 1)
-        beta, decay = batch.by_sequence(self.gates(x)).chunk(2, 2)
+        projected, channels = [projection(x) for projection in self.projections], self.taps.shape[1]
+        qkv, z, _ = projected[0].tensor_split([channels, channels + heads.values], 1)
+        beta, decay = batch.by_sequence(projected[-1][:, -2 * heads.value_count :]).chunk(2, 2)
         options: dict[str, Any] = {"silu": True, "unit_heads": (2 * heads.key_count, heads.key_size)}
         qkv = batch.recur(partial(convolve, batch.by_sequence(qkv), self.taps, last_tokens, **options))
         q, k = qkv[..., : 2 * heads.keys].unflatten(2, (2, heads.key_count, -1)).unbind(2)

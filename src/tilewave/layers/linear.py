@@ -8,11 +8,11 @@ from typing import Self
 from torch import Tensor
 
 from tilewave.checkpoints.weights import WeightLoader
-from tilewave.formats.qtensor import Stored
+from tilewave.formats.qtensor import QTensor, Stored, format_of
 from tilewave.layers.norm import Normed
 from tilewave.ops.linear import project
 from tilewave.ops.linear.eager import gated
-from tilewave.ops.linear.problem import Gate
+from tilewave.ops.linear.problem import MOST_FUSED_WEIGHTS, Gate
 from tilewave.ops.norm import rms_norm
 from tilewave.runtime.preference import preferred
 
@@ -33,6 +33,14 @@ class Linear:
         biases = {f"{name}.bias": size for name, size in outputs.items()}
         biased = bias or any(map(weights.has, biases))
         return cls(matrices, weights.vector(biases) if biased else None, scales, None if orders is None else orders[0])
+
+    def joined(self, other: "Linear") -> "list[Linear]":
+        """One matmul for the outputs of both, if the fast kernels would take it; otherwise the two."""
+        weights = [*self.weights, *other.weights]
+        is_bare = all(part is None for one in (self, other) for part in (one.bias, one.scales, one.order))
+        formats = [format_of(weight) for weight in weights if isinstance(weight, QTensor) and len(weight) % 8 == 0]
+        is_alike = len(formats) == len(weights) and all(format.has_integers and format.bits for format in formats)
+        return [Linear(weights, None)] if is_bare and is_alike and len(weights) <= MOST_FUSED_WEIGHTS else [self, other]
 
     def __call__(self, x: Tensor | Normed, *, gate: Gate | None = None, residual: Tensor | None = None) -> Tensor:
         """[T, inputs] -> [T, outputs]. With a `gate`: the outputs' first half, activated, times their second half."""

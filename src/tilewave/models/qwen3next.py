@@ -12,6 +12,7 @@ from tilewave.layers.experts import Mixture, read_routing
 from tilewave.layers.gated_delta import DeltaHeads, GatedDelta
 from tilewave.layers.norm import Normed
 from tilewave.models.qwen3 import has_experts
+from tilewave.ops.norm import times_sigmoid
 
 _GGUF_NAMES = {
     "attn_qkv": "linear_attn.in_proj_qkv",
@@ -36,7 +37,7 @@ class GatedAttention(Attention):
     def __call__(self, x: Normed, batch: Batch, cache: Cache, residual: Tensor | None = None) -> Tensor:
         both, k, v = self.project(x, 2 * self.heads.count, self.heads.kv_count, self.heads.kv_count)
         q = self.rotate_and_store(both[:, 0::2], k, v, batch, cache)
-        out = self.attend(q, batch, cache) * both[:, 1::2].sigmoid()
+        out = times_sigmoid(self.attend(q, batch, cache), both[:, 1::2])
         return self.output(out.flatten(1), residual=residual)
 
 

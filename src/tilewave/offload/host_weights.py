@@ -193,6 +193,7 @@ class HostExperts:
         routing_weights: Tensor,
         shared: Tensor | None = None,
         residual: Tensor | None = None,
+        is_routed_early: bool = False,
     ) -> Tensor:
         cache = self.moved.cache
         if len(x) >= self.moved.streamed_tokens or cache is None:

@@ -82,8 +82,11 @@ class Sizes:
         least = next(fitting, None)
         if not least or least.host_layers or self._is_unified:
             return least
-        # Twice the layers with half their experts cached take the same GPU memory, and most tokens then find theirs.
-        for layers in range(min(2 * least.host_expert_layers, self.layers), least.host_expert_layers - 1, -1):
+        # More layers with a cache each take the same GPU memory, and text chooses some experts much more than others.
+        # But each such layer also waits for the CPU's answer, which takes about 60 µs.
+        for layers in range(
+            min(ceil_div(3 * least.host_expert_layers, 2), self.layers), least.host_expert_layers - 1, -1
+        ):
             for cached in range(self.experts - 1, 0, -1):
                 needs = self.needs(caching := Placement(0, layers, cached))
                 if needs.gpu <= gpu_bytes and needs.host <= host_bytes:

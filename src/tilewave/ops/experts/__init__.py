@@ -42,6 +42,7 @@ def project_experts(
     *,
     more: Stored | None = None,
     rounds: Rounding = None,
+    is_routed_early: bool = False,
     gate: Gate | None = None,
     routing_weights: Tensor | None = None,
     shared: Tensor | None = None,
@@ -62,7 +63,7 @@ def project_experts(
         "residual": residual,
     }
     tensors |= {name: tensor for name, tensor in optional.items() if tensor is not None}
-    results = _EXPERT_LINEAR(tensors, Settings(gate, rounds), backend)
+    results = _EXPERT_LINEAR(tensors, Settings(gate, rounds, is_routed_early), backend)
     if grouping is not None:
         grouping |= {name: results[name] for name in GROUPING if name in results}
     return results["out"]

@@ -17,9 +17,17 @@ def of_expert(stack: Rows, expert: tl.tensor) -> Rows:
 
 
 @triton.jit
-def expert_gemv(stack: Matrix, x: Rows, choices: Choices, row: Row, output: Output, USE_PDL: tl.constexpr) -> None:
+def expert_gemv(
+    stack: Matrix,
+    x: Rows,
+    choices: Choices,
+    row: Row,
+    output: Output,
+    IS_ROUTED_EARLY: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
     """Axis 1 of the grid takes the pairs, and axis 0 runs of the columns."""
-    pdl_wait(USE_PDL)
+    pdl_wait(USE_PDL and not IS_ROUTED_EARLY)
     pair = tl.program_id(1)
     expert = load_experts(choices, pair)
     out = output.out + pair.to(tl.int64) * output.columns
@@ -33,9 +41,10 @@ def expert_gemv(stack: Matrix, x: Rows, choices: Choices, row: Row, output: Outp
             Output(out, output.rows, output.columns, of_expert(output.bias, expert), *output[4:]),
             tl.program_id(0),
             tl.num_programs(0),
-            False,
+            USE_PDL and IS_ROUTED_EARLY,
         )
     else:
+        pdl_wait(USE_PDL and IS_ROUTED_EARLY)
         for first in range(tl.program_id(0) * row.threads, output.columns, tl.num_programs(0) * row.threads):
             columns = first + tl.arange(0, row.threads)
             tl.store(out + columns, tl.zeros([row.threads], out.dtype.element_ty), columns < output.columns)

@@ -58,7 +58,15 @@ def _gemv(problem: ExpertMatmul, target: Target, strip: tiles.Strip) -> Launch:
     settings = options(target, strip.threads // target.wave_size, resident=strip.resident)
     grid = (min(most, problem.weight.shape[1] // GROUP.value), problem.pairs)
     detail, step = "x in 8 bits, a pair at a time", strip.work(planning.one_pair(problem), GROUP.value)
-    return Launch("expert_gemv", expert_gemv, grid, (*operands, target.has_pdl), settings, detail, step=step)
+    return Launch(
+        "expert_gemv",
+        expert_gemv,
+        grid,
+        (*operands, problem.is_routed_early, target.has_pdl),
+        settings,
+        detail,
+        step=step,
+    )
 
 
 def _mixing_strip(problem: ExpertMatmul, target: Target) -> tiles.Strip | None:

@@ -19,6 +19,7 @@ GROUPING = ("order", "tile experts")  # what the `group` kernel writes
 class Settings(NamedTuple):
     gate: Gate | None
     rounds: Rounding = None
+    is_routed_early: bool = False
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,8 @@ class ExpertMatmul:
     """Each pair's product is x @ weight[expert].T + bias[expert], through a `gate` as in `linear`.
 
     out is the products. With `routing_weights` it is [T, N] instead: their weighted sum, plus the residual. A `shared`
-    expert's output is then one more term, with the last weight. The op just before must not have written `experts`
-    or the weights, since a kernel reads them while that op ends.
+    expert's output is then one more term, with the last weight. The op just before must then have written neither
+    `experts`, the routing weights nor the weights, since a kernel reads them while that op ends.
     """
 
     x: TensorSpec  # [T, A, K], where A's stride may be 0
@@ -43,6 +44,7 @@ class ExpertMatmul:
     grouped_rows: int  # in a tile of an earlier call's grouping, if that is among the tensors
     more: TensorSpec | None = None  # a second stack, whose rows follow each expert's in `weight`
     rounds: Rounding = None
+    is_routed_early: bool = False  # the op just before has written neither `experts` nor the weights
 
     @property
     def weights(self) -> list[TensorSpec]:
@@ -110,4 +112,5 @@ def check(buffers: TensorSpecs, settings: Settings) -> ExpertMatmul:
         grouped_rows=buffers[GROUPING[0]].shape[1] if GROUPING[0] in buffers else 0,
         more=more,
         rounds=settings.rounds,
+        is_routed_early=settings.is_routed_early,
     )

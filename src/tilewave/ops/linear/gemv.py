@@ -28,7 +28,7 @@ from tilewave.kernels.dequantize import (
     ternary_word,
 )
 from tilewave.kernels.numbers import INTERPRETED, ROUNDER, decode
-from tilewave.kernels.overlap import pdl_wait, prefetch
+from tilewave.kernels.overlap import pdl_wait
 from tilewave.ops.linear.epilogue import Matrix, Output, gated, load_bias, load_residual, store
 
 SPAN = tl.constexpr(64 if INTERPRETED else 1)  # groups in one tensor; the interpreter's time goes by operations
@@ -130,28 +130,26 @@ def _dot4(a: tl.tensor, b: tl.tensor, total: tl.tensor, NVIDIA: tl.constexpr) ->
 
 @triton.jit
 def _read_unit(vector: tl.tensor, unit: tl.tensor, inside: tl.tensor) -> tl.tuple:
-    """Eight float32 tensors [1, units, 4]: of each eight values, the even ones and then the odd ones."""
+    """Eight float32 tensors [1, units, 4]: of each eight values, the even ones and then the odd ones. And their peak.
+
+    That is found in the stored bits, where a NaN is highest, and the values need not all be in registers at once.
+    """
     dtype: tl.constexpr = vector.dtype.element_ty
     pointers = vector.to(tl.pointer_type(tl.int32)) + (unit[:, :, None] * 16 + tl.arange(0, 4)[None, None, :])
-    values = ()  # type: tl.tuple
+    values, peaks = (), tl.zeros(pointers.shape, tl.int32)  # type: tl.tuple, tl.tensor
     for eight in tl.static_range(4):
         words = tl.load(pointers + 4 * eight, inside[:, :, None], 0)
+        peaks = tl.maximum(peaks, tl.maximum(words & 0x7FFF0000, words << 16 & 0x7FFF0000))
         for half in tl.static_range(2):
             values = values + (decode((words >> 16 * half).to(tl.int16).to(dtype, bitcast=True), tl.float32),)
-    return values
+    return values, decode((tl.max(peaks, 2) >> 16).to(tl.int16).to(dtype, bitcast=True), tl.float32)
 
 
 @triton.jit
-def _round_unit(row: Row, values: tl.tuple, gain: tl.tensor, DEALT: tl.constexpr) -> tl.tuple:
+def _round_unit(row: Row, values: tl.tuple, peak: tl.tensor, gain: tl.tensor, DEALT: tl.constexpr) -> tl.tuple:
     """The quads, DEALT as in most formats or else in order; and the scale, and each 16 codes' sum."""
-    peaks, poison = tl.abs(values[0]), values[0] * 0.0
-    for index in tl.static_range(1, 8):
-        peaks = tl.maximum(peaks, tl.abs(values[index]))
-        if not row.normed:  # the maximum drops a NaN, and only a norm would bring it back
-            poison += values[index] * 0.0
-    peak = tl.max(peaks, 2)
     inverse = tl.where(peak > 1e-35, 127 / peak, 0.0)[:, :, None]
-    scale = (peak / 127 + tl.sum(poison, 2)) * gain
+    scale = peak / 127 * gain
     quads, factors = (), (scale,)  # type: tl.tuple, tl.tuple
     for group in tl.static_range(2):
         codes = ()  # type: tl.tuple
@@ -198,14 +196,16 @@ def _round_row(row: Row, pieces: tl.tuple, DEALT: tl.constexpr) -> tl.tuple:
     rounded, squares = (), tl.zeros([1, row.threads, 4], tl.float32)  # type: tl.tuple, tl.tensor
     for piece in tl.static_range(len(pieces)):
         unit, inside = pieces[piece][0], pieces[piece][1]
-        values = _read_unit(row.x, unit, inside)
+        values, peak = _read_unit(row.x, unit, inside)
         if row.normed:
-            gains, gained, own = _read_unit(row.norm, unit, inside), (), tl.zeros_like(squares)
+            gains, gained = _read_unit(row.norm, unit, inside)[0], ()
+            own, peaks = tl.zeros_like(squares), tl.zeros_like(squares)
             for index in tl.static_range(8):
                 own += values[index] * values[index]
                 gained = gained + (values[index] * gains[index],)  # type: ignore[assignment]
-            values, squares = gained, squares + (own / GROUP if piece > 0 else own)
-        rounded = rounded + (_round_unit(row, values, pieces[piece][4], DEALT),)
+                peaks = tl.maximum(peaks, tl.abs(gained[index]))  # which drops a NaN, but the squares keep it
+            values, peak, squares = gained, tl.max(peaks, 2), squares + (own / GROUP if piece > 0 else own)
+        rounded = rounded + (_round_unit(row, values, peak, pieces[piece][4], DEALT),)
     factor = 1.0
     if row.normed:
         factor = tl.rsqrt(tl.sum(tl.sum(squares, 2)) / (row.units * 32) + row.epsilon)
@@ -260,27 +260,21 @@ def _load_line(planes: Planes, piece: tl.tuple, rows: tl.tuple, exists: tl.tenso
 
 @triton.jit
 def _load_group(
-    planes: Planes, row: Row, output: Output, pieces: tl.tuple, first: tl.tensor, end: tl.tensor, UNITS: tl.constexpr
+    planes: Planes,
+    row: Row,
+    output: Output,
+    pieces: tl.tuple,
+    first: tl.tensor,
+    end: tl.tensor,
+    UNITS: tl.constexpr,
 ) -> tl.tuple:
-    """Each of a group's rows, and then each tail."""
+    """Each of a group's rows for the first piece, and then one for each tail."""
     group, loaded = tl.arange(0, SPAN)[:, None] + first, ()  # type: tl.tensor, tl.tuple
-    for line in tl.static_range(GROUP):
-        rows = (_first_row(row, group), _line_offset(row, output, line))
-        loaded = loaded + (_load_line(planes, pieces[0], rows, group < end, UNITS),)
-    for tail in tl.static_range(row.tails):
-        tail_rows = (_first_row(row, group), _line_offset(row, output, _tail_line(row)))
-        loaded = loaded + (_load_line(planes, pieces[1 + tail], tail_rows, group < end, UNITS),)
+    for slot in tl.static_range(GROUP + row.tails):
+        offset = _line_offset(row, output, slot if slot < GROUP else _tail_line(row))
+        piece = pieces[0 if slot < GROUP else slot - GROUP + 1]
+        loaded = loaded + (_load_line(planes, piece, (_first_row(row, group), offset), group < end, UNITS),)
     return loaded
-
-
-@triton.jit
-def _prefetch_group(
-    planes: Planes, row: Row, output: Output, piece: tl.tuple, group: tl.tensor, end: tl.tensor, UNITS: tl.constexpr
-) -> None:
-    if group < end:
-        for line in tl.static_range(GROUP):
-            units = (_first_row(row, group) + _line_offset(row, output, line)) * UNITS + piece[3]
-            prefetch(tl.where(piece[1], row_start(planes.low, piece[2]) + units * planes.low_bits, planes.low.base))
 
 
 @triton.jit
@@ -372,8 +366,6 @@ def multiply(
     for piece in tl.static_range(1 + row.tails):
         pieces = pieces + (_find_piece(row, mixing, piece),)
     loaded = _load_group(matrix.planes, row, output, pieces, first, end, UNITS)
-    if USE_PDL and not INTERPRETED and not matrix.planes.ternary:  # more than one group would delay the kernel before
-        _prefetch_group(matrix.planes, row, output, pieces[0], first + 1, end, UNITS)
     grid = None
     if matrix.planes.entry > 0 and matrix.planes.own_bits <= SHARED_GRID_BITS and row.nvidia and not INTERPRETED:
         grid = share_grid(matrix.planes, row.threads)
@@ -410,10 +402,10 @@ def multiply(
             if row.biased:
                 up += load_bias(output, output.columns + columns, inside)
             values = gated(gate + bias, up, output.gate)
-            if row.residual:
-                values += load_residual(output, outputs * 0, columns, inside)
         else:
             values = totals.reshape(SLOTS * SPAN * WIDTH) + bias
+        if row.residual and row.gated:
+            values += load_residual(output, outputs * 0, columns, inside)
         store(output, outputs * 0, columns, inside, values)
 
 

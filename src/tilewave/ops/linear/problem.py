@@ -10,6 +10,7 @@ from tilewave.runtime.preference import Rounding
 from tilewave.runtime.tensor_spec import FLOATS, FP8, QTensorSpec, TensorSpec
 
 MAX_SIZE = 2**30
+MOST_FUSED_WEIGHTS = 3  # that every back end takes in one call: as many as Q, K and V
 
 # How a gate's half of the sums acts on the other half. GELU is the tanh form, and "clamped" is gpt-oss's SwiGLU.
 Gate = Literal["silu", "gelu", "clamped"]

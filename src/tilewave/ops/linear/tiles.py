@@ -67,23 +67,28 @@ _WGMMA = (Tile(64, 16, 256, 4, 4, resident=3), Tile(64, 32, 256, 4, 4, resident=
 _WGMMA_CROWDED = Tile(64, 16, 256, 4, 3, resident=4)  # where a fourth program spares a second wave
 # Past those, the arithmetic bounds a matmul. These have the microseconds of a step.
 _WGMMA_LARGE = {
-    Tile(128, 128, 128, 8, 5): 0.8,
-    Tile(128, 160, 128, 8, 4): 0.95,
-    Tile(128, 192, 128, 8, 4): 1.1,
-    Tile(128, 256, 128, 8, 3): 1.4,
+    Tile(128, 128, 128, 8, 5): 0.77,
+    Tile(128, 160, 128, 8, 4): 0.93,
+    Tile(128, 192, 128, 8, 4): 1.08,
+    Tile(128, 256, 128, 8, 3): 1.37,
     Tile(128, 288, 128, 8, 2): 1.6,
 }
 _WGMMA_FP8 = {
-    Tile(128, 128, 128, 8, 6): 0.42,
-    Tile(128, 160, 128, 8, 6): 0.48,
-    Tile(128, 192, 128, 8, 5): 0.54,
-    Tile(128, 256, 128, 8, 4): 0.68,
-    Tile(128, 288, 128, 8, 4): 0.78,
+    Tile(128, 128, 128, 8, 6): 0.5,
+    Tile(128, 160, 128, 8, 6): 0.6,
+    Tile(128, 192, 128, 8, 5): 0.66,
+    Tile(128, 256, 128, 8, 4): 0.8,
+    Tile(128, 288, 128, 8, 4): 0.9,
 }
-_WGMMA_FP8_BLOCKS = {Tile(128, 128, 128, 8, 6): 0.55}  # whose second set of sums leaves room for no more rows
-_GROUPED_WGMMA = (*_WGMMA, Tile(128, 128, 128, 8, 5))
+_WGMMA_FP8_BLOCKS = {Tile(128, 128, 128, 8, 6): 0.6}  # whose second set of sums leaves room for no more rows
+_GROUPED_WGMMA = (
+    _WGMMA[0],
+    Tile(64, 32, 256, 4, 3, resident=3),
+    Tile(128, 64, 128, 8, 4, resident=2),
+    Tile(128, 128, 128, 8, 5),
+)
 _GROUPED_WGMMA_WIDE = Tile(128, 256, 128, 8, 3)
-_NVIDIA = (Tile(64, 16, 128, 4, 3, resident=2), Tile(64, 64, 128, 4, 2, resident=2), Tile(128, 128, 64, 8, 3))
+_NVIDIA = (Tile(64, 16, 128, 4, 3, resident=2), Tile(64, 64, 64, 4, 4, resident=3), Tile(128, 128, 64, 8, 3))
 _RDNA = (Tile(64, 16, 64, 4, 2, resident=4), Tile(64, 64, 64, 4, 2, resident=2), Tile(128, 128, 32, 8, 2))
 # Strix Halo has little bandwidth, so its small tiles are wider, and read x half as often.
 _STRIX = (Tile(128, 16, 64, 4, 2, resident=4), Tile(128, 32, 64, 4, 2, resident=2), Tile(128, 64, 64, 8, 2), _RDNA[2])
@@ -130,10 +135,11 @@ def grouped(weight: TensorSpec, dtype: torch.dtype, average: float, rows: int, t
     return _for_weights("experts", _for_experts(table, average, rows), [weight], dtype, target)
 
 
-def grouped_wgmma(average: float, rows: int) -> Tile:
-    """An expert's last tile is half empty on average, so the widest pays only where there are several."""
-    is_wide = (rows or average / 2) >= _GROUPED_WGMMA_WIDE.rows
-    return _GROUPED_WGMMA_WIDE if is_wide else _for_experts(_GROUPED_WGMMA, average, rows)
+def grouped_wgmma(weight: TensorSpec, average: float, rows: int) -> Tile:
+    """The widest pays only where an average expert fills one."""
+    is_wide = (rows or average) >= _GROUPED_WGMMA_WIDE.rows
+    tile = _GROUPED_WGMMA_WIDE if is_wide else _for_experts(_GROUPED_WGMMA, average, rows)
+    return _WGMMA_CROWDED if tile == _WGMMA[0] and weight.value_bytes < 5 / 8 else tile
 
 
 def _any_format(weights: list[TensorSpec], trait: str) -> bool:
@@ -173,7 +179,7 @@ def wgmma(problem: Matmul, target: Target, in_fp8: bool) -> Choice:
         tile, splits = choice
         waves = ceil_div(tile.count(problem) * splits, target.processors)
         finishing = 2 + splits * problem.rows * problem.columns / 3e5 if splits > 1 else 0
-        return waves * (1.5 + tile.rows / 100 + table[tile] * ceil_div(tile.steps(problem), splits)) + finishing
+        return waves * (4 + table[tile] * ceil_div(tile.steps(problem), splits)) + finishing
 
     return min((_split(problem, tile, count) for tile in table for count in range(1, MAX_SPLITS + 1)), key=microseconds)
 
@@ -184,6 +190,8 @@ def skinny(problem: Matmul, target: Target) -> Tile | None:
         return None
     each = ceil_div(problem.columns, 32 * target.processors)
     warps = 16 if each == 1 and problem.inputs >= 2048 else 8 if each <= 2 else 4 if each <= 4 else 2
+    if problem.rows > 8 and warps == 16:  # which then gain more from twice the registers
+        return Tile(32, 16, 1024, 8)
     return Tile(32, 8 if problem.rows <= 8 else 16, 128 * warps, warps, resident=16 // warps)
 
 

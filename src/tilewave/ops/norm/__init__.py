@@ -14,14 +14,23 @@ _RMS_NORM = Op("rms_norm", check, _BACKENDS)
 def rms_norm(
     x: Tensor,
     weight: Tensor | None,
-    epsilon: float,
+    epsilon: float | None,
     *,
     gate: Tensor | None = None,
+    sigmoid: bool = False,
     residual: Tensor | None = None,
     scale: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """(the norm of x [T, D] or [T, heads, D], times `weight` and the SiLU of `gate`, plus `residual`) times `scale`."""
+    """(the norm of x [T, D] or [T, heads, D], times `weight` and the SiLU of `gate`, plus `residual`) times `scale`.
+
+    With `sigmoid`, the gate takes that in place of SiLU. With no `epsilon`, x is left as it is.
+    """
     optional = {"weight": weight, "gate": gate, "residual": residual, "scale": scale}
     tensors = {"x": x} | {name: tensor for name, tensor in optional.items() if tensor is not None}
-    return _RMS_NORM(tensors, epsilon, backend)["out"]
+    return _RMS_NORM(tensors, (epsilon, sigmoid), backend)["out"]
+
+
+def times_sigmoid(x: Tensor, gate: Tensor) -> Tensor:
+    """In one launch, which overlaps its neighbours' as PyTorch's cannot."""
+    return rms_norm(x, None, None, gate=gate, sigmoid=True)

@@ -17,12 +17,22 @@ class NormCase:
     shape: tuple[int, ...]
     given: tuple[str, ...] = ()  # of weight, gate, residual and scale
     dtype: torch.dtype = torch.float16
+    sigmoid: bool = False
+    epsilon: float | None = EPSILON
 
     op = "rms_norm"
 
     @property
     def name(self) -> str:
-        return ",".join([type_name(self.dtype), "x".join(map(str, self.shape)), *self.given])
+        return ",".join(
+            [
+                type_name(self.dtype),
+                "x".join(map(str, self.shape)),
+                *self.given,
+                *["sigmoid"] * self.sigmoid,
+                *["no norm"] * (not self.epsilon),
+            ]
+        )
 
     def build(self, device: torch.device) -> Trial:
         random = Random(device)
@@ -32,15 +42,24 @@ class NormCase:
 
         def error(out: Tensor) -> float:
             values, others = x.cpu().double(), {name: tensor.cpu().double() for name, tensor in given.items()}
-            want = values / (values.square().mean(-1, keepdim=True) + EPSILON).sqrt() * others.get("weight", 1)
+            want = values * others.get("weight", 1)
+            if self.epsilon:
+                want /= (values.square().mean(-1, keepdim=True) + self.epsilon).sqrt()
             if "gate" in others:
-                want *= others["gate"] / (1 + (-others["gate"]).exp())
+                want *= (1 if self.sigmoid else others["gate"]) / (1 + (-others["gate"]).exp())
             return nmse(out, (want + others.get("residual", 0)) * others.get("scale", 1))
 
-        return Trial(rms_norm, (x,), {"weight": None, "epsilon": EPSILON, **given}, error, LIMITS[self.dtype])
+        return Trial(
+            rms_norm,
+            (x,),
+            {"weight": None, "epsilon": self.epsilon, "sigmoid": self.sigmoid, **given},
+            error,
+            LIMITS[self.dtype],
+        )
 
 
 def conformance() -> Iterator[NormCase]:
     yield NormCase((3, 2816), ("weight", "residual", "scale"), torch.bfloat16)
     yield NormCase((5, 3, 96), ("weight", "gate"))
+    yield NormCase((5, 3, 96), ("gate",), sigmoid=True, epsilon=None)
     yield NormCase((5, 2, 64), dtype=torch.float32)

@@ -1,5 +1,6 @@
 """The `torch` back end of `rms_norm`."""
 
+import torch
 from torch.nn.functional import rms_norm, silu
 
 from tilewave.ops.norm.problem import Norm
@@ -7,11 +8,13 @@ from tilewave.runtime.tensor_spec import Tensors
 
 
 def run(problem: Norm, tensors: Tensors) -> None:
-    values = rms_norm(tensors["x"].float(), problem.x.shape[-1:], None, problem.epsilon)
+    values = tensors["x"].to(torch.float32, copy=True)
+    if problem.epsilon is not None:
+        values = rms_norm(values, problem.x.shape[-1:], None, problem.epsilon)
     if problem.weight:
         values *= tensors["weight"]
     if problem.gate:
-        values *= silu(tensors["gate"].float())
+        values *= (torch.sigmoid if problem.sigmoid else silu)(tensors["gate"].float())
     if problem.residual:
         values += tensors["residual"]
     if problem.scale:

@@ -21,7 +21,7 @@ def plan(problem: Norm, target: Target) -> Plan:
     operands = (spec and rows(spec) for spec in (problem.x, weight, problem.gate, problem.residual, problem.out))
     sizes = (tuple(leading), prod(leading), size, block, step, target.has_pdl)
     warps = min(max(block // 16, 128), 1024) // target.wave_size
-    arguments = (*operands, problem.scale, problem.epsilon, *sizes)
+    arguments = (*operands, problem.scale, problem.epsilon, problem.sigmoid, *sizes)
     return Plan([Launch("norm", norm, (ceil_div(prod(leading), step),), arguments, options(target, warps))])
 
 
@@ -34,6 +34,7 @@ def norm(
     out: Rows,
     scale: tl.tensor,
     epsilon: tl.tensor,
+    SIGMOID: tl.constexpr,
     leading: tl.tuple,
     count: tl.tensor,
     SIZE: tl.constexpr,
@@ -42,16 +43,17 @@ def norm(
     USE_PDL: tl.constexpr,
 ) -> None:
     """A program takes STEP rows, whole."""
-    pdl_wait(USE_PDL)
     row, channels = tl.program_id(0) * STEP + tl.arange(0, STEP), tl.arange(0, BLOCK)
+    pdl_wait(USE_PDL)
     place, valid = unravel(row, leading), row < count
     values = load_floats(x, place, valid, channels, SIZE)
-    values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / SIZE + epsilon)
+    if epsilon is not None:
+        values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / SIZE + epsilon)
     if weight is not None:
         values *= load_floats(weight, (row * 0,), None, channels, SIZE)
     if gate is not None:
         gates = load_floats(gate, place, valid, channels, SIZE)
-        values *= gates / (1 + tl.exp(-gates))
+        values *= (1.0 if SIGMOID else gates) / (1 + tl.exp(-gates))
     if residual is not None:
         values += load_floats(residual, place, valid, channels, SIZE)
     store_rows(out, row_start(out, place), valid, channels, SIZE, scaled(values, scale))

@@ -10,8 +10,9 @@ from tilewave.runtime.tensor_spec import FLOATS, TensorSpec
 class Norm:
     x: TensorSpec
     weight: TensorSpec | None
-    epsilon: float
+    epsilon: float | None
     gate: TensorSpec | None
+    sigmoid: bool
     residual: TensorSpec | None
     scale: TensorSpec | None
     out: TensorSpec
@@ -21,13 +22,15 @@ class Norm:
         return [self.out]
 
 
-def check(buffers: TensorSpecs, epsilon: float) -> Norm:
+def check(buffers: TensorSpecs, settings: tuple[float | None, bool]) -> Norm:
+    epsilon, sigmoid = settings
     x = buffers["x"].expect(FLOATS)
     weight, gate, residual, scale = map(buffers.get, ("weight", "gate", "residual", "scale"))
     return Norm(
         x=x,
         weight=weight and weight.expect(FLOATS, x.shape[-1]),
-        epsilon=float(epsilon),
+        epsilon=None if epsilon is None else float(epsilon),
+        sigmoid=sigmoid,
         gate=gate and gate.expect(FLOATS, *x.shape),
         residual=residual and residual.expect(FLOATS, *x.shape),
         scale=scale and scale.one_element(),

@@ -73,7 +73,7 @@ def _score_few(problem: Route, parts: TensorSpec, target: Target) -> Launch:
     block = power_of_two(inputs)
     each = power_of_two(lines) if INTERPRETED else min(_FEW_ELEMENTS // block, 2 if tokens == 1 else 4)
     normed = (rows(norming.weight.unsqueeze(0)), rows(norming.out)) if norming and norming.weight else (None, None)
-    operands = (rows(problem.x), rows(problem.weight), *normed, entries(parts), norming.epsilon if norming else 0.0)
+    operands = (rows(problem.x), rows(problem.weight), *normed, entries(parts), norming and norming.epsilon)
     arguments = (*operands, lines, inputs, block, each, target.has_pdl)
     settings = options(target, min(max(block // 16, 64), 256) // target.wave_size, resident=2)
     return Launch("score_few", score_few, (ceil_div(lines, each), tokens), arguments, settings)

@@ -31,7 +31,7 @@ def declines(problem: ExpertMatmul, target: Target) -> str:
 
 def plan(problem: ExpertMatmul, target: Target) -> Plan:
     plan, weight = Plan([]), _all_rows(problem.weight)
-    tile = tiles.grouped_wgmma(problem.rows_each, problem.grouped_rows)
+    tile = tiles.grouped_wgmma(weight, problem.rows_each, problem.grouped_rows)
     groups = planning.add_grouping(plan, problem, tile.rows, target)
     count = groups.order.shape[0]
     x = TensorSpec.new("gathered", (count * tile.rows, problem.inputs), problem.x.dtype)

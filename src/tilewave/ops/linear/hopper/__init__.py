@@ -9,12 +9,10 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from tilewave.ops.linear import epilogue, planning, portable, tiles
 from tilewave.ops.linear.gemm import Work
 from tilewave.ops.linear.hopper.kernel import CHUNK, gemm_hopper
-from tilewave.ops.linear.problem import Matmul
+from tilewave.ops.linear.problem import MOST_FUSED_WEIGHTS, Matmul
 from tilewave.runtime.launch import Launch, Plan, options
 from tilewave.runtime.tensor_spec import FP8, QTensorSpec, TensorSpec
 from tilewave.target import KIB, Target
-
-_MATRICES = 3  # as many as Q, K and V
 
 
 def declines(problem: Matmul, target: Target) -> str:
@@ -22,8 +20,8 @@ def declines(problem: Matmul, target: Target) -> str:
         return reason
     if portable.one_row_strip(problem, target):
         return "one row is faster on integer dot products"
-    if len(problem.weights) > _MATRICES:
-        return f"it takes up to {_MATRICES} weights"
+    if len(problem.weights) > MOST_FUSED_WEIGHTS:
+        return f"it takes up to {MOST_FUSED_WEIGHTS} weights"
     return planning.declines_layout(problem)
 
 
@@ -41,7 +39,7 @@ def plan(problem: Matmul, target: Target) -> Plan:
 
     def launch(given: Any, work: Work) -> Launch:
         x, scales = (replace(given.codes, dtype=FP8), given.scales) if in_fp8 else (given, None)
-        sources = descriptors(x, problem.weights, tile) + [None] * 2 * (_MATRICES - len(problem.weights))
+        sources = descriptors(x, problem.weights, tile) + [None] * 2 * (MOST_FUSED_WEIGHTS - len(problem.weights))
         operands = (epilogue.matrices(problem), work, epilogue.output(problem), scales)
         arguments = (*sources, *operands, stages(tile, problem.weights, x, target))
         grid, name = (tile.count(problem), splits), "hopper_fp8_gemm" if in_fp8 else "hopper_gemm"

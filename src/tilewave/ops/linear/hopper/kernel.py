@@ -139,11 +139,11 @@ def _zeros(x: gl.shared_memory_descriptor, LINES: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _start(weights: gl.tensor, stages: Stages, slot: gl.tensor, running: gl.tuple) -> gl.tuple:
-    """Add a chunk's products to the running sums of each part."""
+    """Add a chunk's products to the running sums. The larger part goes last, since decoding overlaps only that."""
     started = ()  # type: gl.tuple
-    for part in gl.static_range(len(running)):
+    for part in gl.static_range(len(running) - 1, -1, -1):
         x = stages.x[part].index(slot).permute((1, 0))
-        started = started + (warpgroup_mma(_left(weights, stages.x[part].shape[1]), x, running[part], is_async=True),)
+        started = (warpgroup_mma(_left(weights, stages.x[part].shape[1]), x, running[part], is_async=True),) + started
     return started
 
 
@@ -156,7 +156,9 @@ def _times_lines(sums: gl.tensor, factors: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _times_rows(sums: gl.tensor, output: Output, place: Place, FIRST: gl.constexpr) -> gl.tensor:
     rows = place.first_row + FIRST + gl.arange(0, sums.shape[1], gl.SliceLayout(0, sums.type.layout))
-    return sums * gl.load(place.row_scales + rows, rows < output.rows, 0.0)[None, :]
+    scaled = sums * gl.load(place.row_scales + rows, rows < output.rows, 0.0)[None, :]
+    # Impure assembly keeps this from moving into the epilogue, which has fewer registers.
+    return gl.inline_asm_elementwise("", "=f,0", [scaled], gl.float32, False, 1)
 
 
 @gluon.jit
