@@ -144,11 +144,17 @@ def _loops_table(kernels: list[Kernel]) -> str:
 
     kinds = ["matrix", "arithmetic", "shared", "memory", "barriers"]
     rows = [
-        [kernel.target, kernel.name, *(getattr(loop, kind) for kind in kinds), estimate(loop)]
+        [
+            kernel.target,
+            kernel.name,
+            *(getattr(loop, kind) for kind in kinds),
+            "-" if loop.conflicts is None else loop.conflicts,
+            estimate(loop),
+        ]
         for kernel in kernels
         for loop in kernel.loops
     ]
-    return table(["target", "kernel", *kinds, "estimated bound, from no overlap to full"], rows)
+    return table(["target", "kernel", *kinds, "conflicts", "estimated bound, from no overlap to full"], rows)
 
 
 def _annotation(kernel: Kernel, problem: str) -> str:

@@ -89,6 +89,15 @@ def load_rows(
 
 
 @triton.jit
+def load_columns(
+    tensor: Rows, starts: tl.tensor, valid: tl.tensor, channels: tl.tensor, END: tl.constexpr
+) -> tl.tensor:
+    """`load_rows`, transposed. With a `trans` before its matmul, Triton would not swizzle it in LDS."""
+    pointers = starts[None, :] + channels.to(tl.int64)[:, None] * tensor.channel_stride
+    return tl.load(pointers, (channels < END)[:, None] & valid[None, :], 0.0)
+
+
+@triton.jit
 def load_floats(tensor: Rows, place: tl.tuple, valid: tl.tensor, channels: tl.tensor, END: tl.constexpr) -> tl.tensor:
     """`load_rows` for the rows at `place`, as float32."""
     return decode(load_rows(tensor, row_start(tensor, place), valid, channels, END), tl.float32)

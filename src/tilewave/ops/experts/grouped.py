@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewave.kernels.addressing import Rows, load_rows, row_start, store_rows
+from tilewave.kernels.addressing import Rows, load_columns, load_rows, row_start, store_rows
 from tilewave.kernels.blocks import load_blocks
 from tilewave.kernels.dequantize import Planes
 from tilewave.kernels.numbers import decode, operand, stored_operand
@@ -102,14 +102,14 @@ def grouped_gemm(
         sums = tl.zeros([COLUMNS, groups.rows], tl.float32)
         for step in range(tl.where(exists, tl.cdiv(size, STEP), 0)):
             channels = tl.arange(0, STEP) + step * STEP
-            part = load_rows(x, starts, pairs != EMPTY, channels, size)
+            part = load_columns(x, starts, pairs != EMPTY, channels, size)
             if QUANTIZED:
                 weights = load_blocks(weight, (expert, weight_rows), lines >= 0, step * STEP, STEP, size, dtype)
             else:
                 weights = stored_operand(
                     load_rows(weight, row_start(weight, (expert, weight_rows)), None, channels, size), dtype
                 )
-            sums = tl.dot(weights, tl.trans(operand(part, dtype)), sums, input_precision="ieee")
+            sums = tl.dot(weights, operand(part, dtype), sums, input_precision="ieee")
 
         if bias is not None:
             biases = tl.load(row_start(bias, (expert, weight_rows)), exists & (lines >= 0), 0.0)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewave.kernels.addressing import Rows, load_rows, row_start
+from tilewave.kernels.addressing import Rows, load_columns, load_rows, row_start
 from tilewave.kernels.blocks import load_blocks
 from tilewave.kernels.numbers import operand, stored_operand
 from tilewave.kernels.overlap import pdl_wait
@@ -92,14 +92,14 @@ def _multiply(matrix: Matrix, x: Rows, work: Work, output: Output, first_row: tl
     first_step, end_step = find_steps(work)
     for step in range(first_step, end_step):
         channels = tl.arange(0, work.step) + step * work.step
-        part = load_rows(x, starts, rows < output.rows, channels, size)
+        part = load_columns(x, starts, rows < output.rows, channels, size)
         if not matrix.quantized:
             weights = stored_operand(
                 load_rows(matrix.planes, row_start(matrix.planes, (tile_rows,)), None, channels, size), dtype
             )
         else:
             weights = load_blocks(matrix.planes, (tile_rows,), lines >= 0, step * work.step, work.step, size, dtype)
-        sums = tl.dot(weights, tl.trans(operand(part, dtype)), sums, input_precision="ieee")
+        sums = tl.dot(weights, operand(part, dtype), sums, input_precision="ieee")
 
     if work.deferred != 0:
         store_part(matrix, work, output, rows, tile * work.columns + lines, tl.trans(sums))

@@ -1,6 +1,6 @@
 """Counts the instructions of a kernel's hot loops, and estimates the speed that they allow.
 
-The estimate knows nothing of latency or of bank conflicts, and takes every branch within a loop as run.
+The estimate knows nothing of latency or of NVIDIA's bank conflicts, and takes every branch within a loop as run.
 """
 
 import os
@@ -16,8 +16,8 @@ import triton
 
 from tilewave.runtime.launch import LoopWork
 from tilewave.target import Target
-from tilewave.tools.audit import listing
 from tilewave.tools.audit.record import Loop
+from tilewave.tools.emulator import banks, listing
 
 _KINDS = {
     "matrix": r"v_wmma|v_mfma|[HIQ]G?MMA|UTC[HIQ]MMA",
@@ -36,8 +36,10 @@ Body = list[tuple[str, int]]  # each instruction, with its depth within the loop
 
 def hot_loops(binary: Any, target: Target, step: LoopWork) -> list[Loop]:
     bodies = _amd_loops(binary.asm["amdgcn"]) if target.is_amd else _nvidia_loops(binary.asm["cubin"])
+    waves, has_known_banks = binary.metadata.num_warps, target.name.startswith(("gfx11", "gfx12", "gfx94"))
+    conflicts = banks.conflicts(binary.asm["amdgcn"], target, waves) if has_known_banks else None
     return [
-        _estimate(body, binary.metadata.num_warps, target, step)
+        _estimate(body, waves, target, step, conflicts)
         for body in bodies
         if any(_MULTIPLIES.match(text) for text, _ in body)
     ]
@@ -72,7 +74,8 @@ def _nvidia_loops(cubin: bytes) -> Iterator[Body]:
             yield [(code[index], sum(index in loop_span for loop_span in spans) - 1) for index in span]
 
 
-def _estimate(body: Body, waves: int, target: Target, step: LoopWork) -> Loop:
+def _estimate(body: Body, waves: int, target: Target, step: LoopWork, conflicts: dict[str, float] | None) -> Loop:
+    lost = 0.0
     counts, operations, issues, moved = Counter[str](), 0.0, 0, 0
     for text, depth in body:
         times = step.inner_trips if depth else 1
@@ -82,11 +85,12 @@ def _estimate(body: Body, waves: int, target: Target, step: LoopWork) -> Loop:
             operations += times * _operations(text) / _speed_up(text, target)
         elif kind == "shared":
             moved += times * _lane_bytes(text) * target.wave_size
+            lost += times * (conflicts or {}).get(text, 0)
         elif kind == "arithmetic":
             issues += times * (4 if _QUARTER_RATE.match(text) else 1)
     rates = target.rates
     matrix = (operations * waves or step.operations) / rates.matrix
-    arithmetic, shared = issues * waves * target.wave_size / rates.lanes, moved * waves / _SHARED_BYTES
+    arithmetic, shared = issues * waves * target.wave_size / rates.lanes, (moved / _SHARED_BYTES + lost) * waves
     # WMMA runs on the vector units. Other chips have a unit apart.
     overlapped = (
         max(matrix + arithmetic, shared) if target.family.startswith("rdna") else max(matrix, arithmetic, shared)
@@ -94,6 +98,7 @@ def _estimate(body: Body, waves: int, target: Target, step: LoopWork) -> Loop:
     ideal = step.bytes / rates.bytes if step.bytes else step.operations / rates.matrix
     return Loop(
         **{kind: counts[kind] for kind in _KINDS},
+        conflicts=None if conflicts is None else round(lost),
         rate="memory" if step.bytes else "matrix",
         bound=round(ideal / (matrix + arithmetic + shared), 3),
         overlapped_bound=round(ideal / overlapped, 3),

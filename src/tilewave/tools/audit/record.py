@@ -15,6 +15,7 @@ class Loop:
     memory: int
     barriers: int
     scalar: int
+    conflicts: int | None  # the clocks that bank conflicts add, where they are counted
     rate: str  # "matrix" or "memory": the chip's rate, of which the bounds are multiples
     bound: float  # if matrix work, arithmetic and shared memory take turns
     overlapped_bound: float

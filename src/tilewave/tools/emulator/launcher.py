@@ -3,6 +3,7 @@
 import re
 import struct
 from collections.abc import Sequence
+from functools import partial
 from math import prod
 
 import numpy as np
@@ -26,11 +27,11 @@ _SLOT = re.compile(r"\.offset:\s+(\d+)\s+\.size:\s+(\d+)\s+\.value_kind:\s+(\w+)
 class Kernel:
     def __init__(self, assembly: str, target: Target, group_waves: int, lds_bytes: int) -> None:
         self._program = program.read(assembly)
-        self._settings = {name: int(value) for name, value in re.findall(r"\.amdhsa_(\w+) (\d+)", assembly)}
+        self._settings = _settings(assembly)
+        self._first_state = partial(first_state, assembly, target, group_waves, lds_bytes)
         self._slots = [(int(offset), int(size), kind) for offset, size, kind in _SLOT.findall(assembly)]
         self._target = target
         self._group_waves = group_waves
-        self._lds_bytes = lds_bytes
         if any(
             self._settings.get(f"user_sgpr_{name}") for name in ("dispatch_ptr", "queue_ptr", "private_segment_buffer")
         ):
@@ -59,26 +60,34 @@ class Kernel:
                 segment[offset : offset + size] = number.to_bytes(size, "little", signed=number < 0)
         return np.frombuffer(segment, np.uint8)
 
-    def _first_state(self, groups: ndarray, memory: Memory, arguments: int) -> State:
-        size, settings = self._target.wave_size, self._settings
-        ids, within = groups.repeat(self._group_waves, 0), np.tile(np.arange(self._group_waves), len(groups))
-        vectors = np.full((513, len(ids), size), _UNSET, np.uint32)
-        vectors[0] = within[:, None] * size + np.arange(size)
-        scalars = np.full((128, len(ids)), _UNSET, np.uint32)
-        scalars[1], scalars[0] = divmod(arguments, 2**32)
-        scalars[NULL], scalars[EXEC + 1] = 0, _UNSET if size == 64 else 0
-        if self._target.family == "rdna4":
-            scalars[TTMP + 7 : TTMP + 10] = ids[:, 1] | ids[:, 2] << 16, within << 25, ids[:, 0]
-        else:
-            axes = [index for index, axis in enumerate("xyz") if settings[f"system_sgpr_workgroup_id_{axis}"]]
-            scalars[settings["user_sgpr_count"] :][: len(axes)] = ids[:, axes].T
-        return State(
-            self._target,
-            self._group_waves,
-            vectors,
-            scalars[:, :, None],
-            conditions=np.zeros((len(ids), 1), bool),
-            scratch=np.full((len(ids), size, settings["private_segment_fixed_size"]), 255, np.uint8),
-            lds=Lds(len(groups), self._lds_bytes),
-            memory=memory,
-        )
+
+def _settings(assembly: str) -> dict[str, int]:
+    return {name: int(value) for name, value in re.findall(r"\.amdhsa_(\w+) (\d+)", assembly)}
+
+
+def first_state(
+    assembly: str, target: Target, group_waves: int, lds_bytes: int, groups: ndarray, memory: Memory, arguments: int
+) -> State:
+    """For the workgroups with these indices."""
+    size, settings = target.wave_size, _settings(assembly)
+    ids, within = groups.repeat(group_waves, 0), np.tile(np.arange(group_waves), len(groups))
+    vectors = np.full((513, len(ids), size), _UNSET, np.uint32)
+    vectors[0] = within[:, None] * size + np.arange(size)
+    scalars = np.full((128, len(ids)), _UNSET, np.uint32)
+    scalars[1], scalars[0] = divmod(arguments, 2**32)
+    scalars[NULL], scalars[EXEC + 1] = 0, _UNSET if size == 64 else 0
+    if target.family == "rdna4":
+        scalars[TTMP + 7 : TTMP + 10] = ids[:, 1] | ids[:, 2] << 16, within << 25, ids[:, 0]
+    else:
+        axes = [index for index, axis in enumerate("xyz") if settings[f"system_sgpr_workgroup_id_{axis}"]]
+        scalars[settings["user_sgpr_count"] :][: len(axes)] = ids[:, axes].T
+    return State(
+        target,
+        group_waves,
+        vectors,
+        scalars[:, :, None],
+        conditions=np.zeros((len(ids), 1), bool),
+        scratch=np.full((len(ids), size, settings["private_segment_fixed_size"]), 255, np.uint8),
+        lds=Lds(len(groups), lds_bytes),
+        memory=memory,
+    )

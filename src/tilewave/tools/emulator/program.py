@@ -6,8 +6,7 @@ from functools import lru_cache, reduce
 from operator import or_
 from typing import NamedTuple
 
-from tilewave.tools.audit import listing
-from tilewave.tools.emulator import accesses, lanes, matrix, packed, scalar, vector
+from tilewave.tools.emulator import accesses, lanes, listing, matrix, packed, scalar, vector
 from tilewave.tools.emulator.errors import NotEmulatedError
 from tilewave.tools.emulator.syntax import Instruction, Operand, parse
 from tilewave.tools.emulator.waits import Counter
@@ -56,12 +55,12 @@ def read(assembly: str) -> Program:
                 runs[-1].ending, runs[-1].label = control[1] or control[3], control[2]
                 runs.append(Run())
             elif not _NO_EFFECT.match(text):
-                runs[-1].steps.append(_step(text))
+                runs[-1].steps.append(decoded(text))
     return Program(runs, labels)
 
 
 @lru_cache(maxsize=2**16)
-def _step(text: str) -> Decoded:
+def decoded(text: str) -> Decoded:
     try:
         if text.startswith("s_wait"):
             return Decoded(text, action(_wait, _allowances(text)))
