@@ -4,7 +4,7 @@ Hopper's for 16-bit heads up to 128, and for decode from blocks, were timed on a
 `tilewave audit` finds to fit in shared memory with no spills under every supported Triton; nothing has timed them.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -196,7 +196,8 @@ def choose(problem: Attention, target: Target) -> Tiles:
     if row == problem.head_size == problem.value_size == 128 and is_near and target.family.startswith("rdna3"):
         prefill = prefill if problem.tree_mask else _RDNA3_WHOLE_PREFILL
         if _in_blocks(problem) and problem.q.dtype == torch.float16 and not biased:
-            decode = _RDNA3_BLOCKS_DECODE
+            is_heavy = "q5_1" in map(format_name, (problem.k, problem.v))  # with the whole head, it would spill
+            decode = replace(_RDNA3_BLOCKS_DECODE, chunk=64) if is_heavy else _RDNA3_BLOCKS_DECODE
     short = target.family == "hopper" and row in (64, 128) and not busy
     if problem.layout == "paged" and not biased:
         types = " ".join(map(format_name, (problem.q, problem.k, problem.v)))

@@ -189,10 +189,12 @@ def skinny(problem: Matmul, target: Target) -> Tile | None:
     if problem.rows > 16:
         return None
     each = ceil_div(problem.columns, 32 * target.processors)
+    if problem.rows > 8:  # which need more registers, and so leave room for fewer warps
+        is_narrow = target.family == "hopper" and max(weight.value_bytes for weight in problem.weights) < 5 / 8
+        warps, resident = (8, 1) if each == 1 else (4, 3) if each <= 3 else (2, 7 if is_narrow else 6)
+        return Tile(32, 16, 128 * warps, warps, resident=resident)
     warps = 16 if each == 1 and problem.inputs >= 2048 else 8 if each <= 2 else 4 if each <= 4 else 2
-    if problem.rows > 8 and warps == 16:  # which then gain more from twice the registers
-        return Tile(32, 16, 1024, 8)
-    return Tile(32, 8 if problem.rows <= 8 else 16, 128 * warps, warps, resident=16 // warps)
+    return Tile(32, 8, 128 * warps, warps, resident=16 // warps)
 
 
 def strip(inputs: int, weights: list[TensorSpec], target: Target, *, is_lean: bool = False) -> Strip | None:
@@ -201,11 +203,18 @@ def strip(inputs: int, weights: list[TensorSpec], target: Target, *, is_lean: bo
     A call `is_lean` if it has no norm, whose gains need registers too.
     """
     units, bits = inputs // 32, max(8 * weight.value_bytes for weight in weights)
-    most_tails = 2 if bits < 5 else 1 if bits < 7 else 0
+    is_ternary = _any_format(weights, "ternary")  # whose codes are a byte each once they are loaded
+    most_tails = (
+        0
+        if bits > 7 or is_ternary
+        else 1
+        if bits > 5 or _any_format(weights, "table") or _any_format(weights, "lattice")
+        else 2
+    )
     for threads in (target.wave_size << shift for shift in range((512 // target.wave_size).bit_length())):
         tails = ceil_div(max(units - threads, 0), threads // 4)
         if tails < max(most_tails, 1) or (tails == 1 and threads == 512 and is_lean):
-            return Strip(threads, tails, 512 // threads)
+            return Strip(threads, tails, max((384 if is_ternary else 512) // threads, 1))
         if tails == most_tails and threads <= 128:  # with a third more registers
             return Strip(threads, tails, 384 // threads)
     return None
