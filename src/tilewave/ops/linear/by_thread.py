@@ -20,7 +20,10 @@ def load_words(starts: gl.tensor, inside: gl.tensor, COUNT: gl.constexpr, ONCE: 
     wide: gl.constexpr = _by_thread(gl.num_warps(), WIDTH)
     pointers = gl.convert_layout(starts, gl.SliceLayout(1, wide), assert_trivial=True)[:, None]
     pointers += gl.arange(0, WIDTH, gl.SliceLayout(0, wide))[None, :]
-    mask = gl.convert_layout(inside, gl.SliceLayout(1, wide), assert_trivial=True)[:, None]
+    if inside is None:
+        mask = gl.full(pointers.shape, True, gl.int1, wide)
+    else:
+        mask = gl.convert_layout(inside, gl.SliceLayout(1, wide), assert_trivial=True)[:, None]
     words = ()  # type: gl.tuple
     for first in gl.static_range(0, COUNT, WIDTH):
         run = gl.load(

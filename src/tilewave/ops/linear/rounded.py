@@ -93,7 +93,7 @@ def _share(
 def _load_x(x: Rounded, row: gl.tensor, unit: gl.tensor, units: gl.tensor) -> gl.tuple:
     starts = x.codes.to(gl.pointer_type(gl.int32)) + (row.to(gl.int64) * units + unit) * 8
     scale = gl.load(x.scales + (0 if x.fp8 else unit.to(gl.int64) * x.rows) + row)
-    return load_words(starts, unit >= 0, 8, False), scale
+    return load_words(starts, None, 8, False), scale
 
 
 @gluon.jit

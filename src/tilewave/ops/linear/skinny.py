@@ -149,10 +149,11 @@ def _multiply(
         for stage in gl.static_range(STAGES):
             current = unit + (first + stage * STEP)
             x_words = ()  # type: gl.tuple
+            # Past the last unit the weights are zeros, and past the last row nothing is stored.
             for eight in gl.static_range(work.rows // 8):
-                row = line + 8 * eight
-                starts = row_start(x, (row,)).to(gl.pointer_type(gl.int32)) + 16 * current
-                x_words = x_words + (load_words(starts, (row < output.rows) & (current < work.units), 16, False),)
+                row = gl.minimum(line + 8 * eight, output.rows - 1)
+                starts = row_start(x, (row,)).to(gl.pointer_type(gl.int32)) + 16 * gl.minimum(current, work.units - 1)
+                x_words = x_words + (load_words(starts, None, 16, False),)
             sums = _add_products(planes, loaded[stage], x_words, sums, x.base.dtype.element_ty)
             coming = coming + (_load_units(planes, thread_rows, current + STAGES * STEP, work),)
         loaded = coming

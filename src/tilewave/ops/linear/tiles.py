@@ -204,13 +204,8 @@ def strip(inputs: int, weights: list[TensorSpec], target: Target, *, is_lean: bo
     """
     units, bits = inputs // 32, max(8 * weight.value_bytes for weight in weights)
     is_ternary = _any_format(weights, "ternary")  # whose codes are a byte each once they are loaded
-    most_tails = (
-        0
-        if bits > 7 or is_ternary
-        else 1
-        if bits > 5 or _any_format(weights, "table") or _any_format(weights, "lattice")
-        else 2
-    )
+    is_wide = bits > 7 or is_ternary or _any_format(weights, "table")
+    most_tails = 0 if is_wide else 1 if bits > 5 or _any_format(weights, "lattice") else 2
     for threads in (target.wave_size << shift for shift in range((512 // target.wave_size).bit_length())):
         tails = ceil_div(max(units - threads, 0), threads // 4)
         if tails < max(most_tails, 1) or (tails == 1 and threads == 512 and is_lean):
