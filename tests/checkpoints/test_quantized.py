@@ -24,7 +24,7 @@ HELD_AS = {
     "gptq": "q4_0 q5_0",
     "w4a16": "q4_0 q5_0",
     "nvfp4": "nvfp4",
-    "fp8": "f32",
+    "fp8": "f8_block f8_row",
     "gptq-actorder": "q4_0 q5_0",
 }
 FOLDERS = [f"{model}-{scheme}" for model in ("qwen3", "qwen3moe") for scheme in HELD_AS]
@@ -62,7 +62,7 @@ def test_weights_stay_packed_or_a_warning_says_why_not(folder):
     (held,) = {info.format.name for name, info in tensors.items() if "down_proj" in name and info.shape[1] > 128} or {
         tensors["model.layers.0.self_attn.o_proj.weight"].format.name
     }
-    assert held in HELD_AS[folder.partition("-")[2]].split() + ["f8_e4m3"] * folder.endswith("fp8")
+    assert held in HELD_AS[folder.partition("-")[2]].split()
     unpacks = any(info.format.name == "f32" and "proj.weight" in name for name, info in tensors.items())
     assert any("are unpacked" in str(one.message) for one in caught) == unpacks
 

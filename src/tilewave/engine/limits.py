@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 MAX_VERIFIED_TOKENS = 128  # in a step with drafts, since each has a row of logits
+MAX_CAPTURED_TOKENS = 2304  # a longer step needs no CUDA graph, since the GPU takes longer than the host
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from tilewave.engine.inputs import Inputs
 from tilewave.engine.kv_cache.budget import Budget, least_sizes
 from tilewave.engine.kv_cache.manager import CacheManager
 from tilewave.engine.kv_cache.memory import CacheMemory
-from tilewave.engine.limits import Limits
+from tilewave.engine.limits import MAX_CAPTURED_TOKENS, Limits
 from tilewave.engine.request import Chunk
 from tilewave.engine.runner import Logits, sequence_table
 from tilewave.layers.batch import Commit
@@ -95,6 +95,13 @@ class NativeRunner:
     def warm_up_seconds(self) -> float:
         return self._capturing_seconds + self.caches.resizing_seconds + linking_seconds() - self._linked_before
 
+    @property
+    def most_captured_tokens(self) -> int:
+        """With weights on the host, a step's memory is too scarce to be estimated, so a CUDA graph measures it."""
+        return (
+            self.limits.step_tokens if self.decoder.host_weights else min(self.limits.step_tokens, MAX_CAPTURED_TOKENS)
+        )
+
     def attention_backend(self) -> str:
         if not self.caches.paged:
             return self._backend_of_kernels()
@@ -108,6 +115,7 @@ class NativeRunner:
         """What is left for the KV cache, beside the CUDA graphs that are captured by now."""
         taken = memory.reserved(self.device) - self._reserved_before
         is_step_taken = isinstance(self.graphs, Graphs) and len(self.graphs) > 0
+        is_step_taken &= self.most_captured_tokens == self.limits.step_tokens
         lent = self.decoder.elastic.nbytes if self.decoder.elastic else 0
         return device_memory.for_cache(self.caches, self.limits, self.decoder, taken, lent, is_step_taken)
 
@@ -160,7 +168,7 @@ class NativeRunner:
         shape = self._shape = self.shape(StepSize(tokens, len(chunks), max(chunk.end for chunk in chunks), query_len))
         keeping = [index for index, chunk in enumerate(chunks) if chunk.request.keep_logits]
         self._inputs.upload(chunks, shape)
-        is_short = self.device.type == "cuda" or tokens <= _MOST_RECORDED_TOKENS
+        is_short = tokens <= (self.most_captured_tokens if self.device.type == "cuda" else _MOST_RECORDED_TOKENS)
         is_graph = self._is_graph = self.graphs is not None and bool(query_len or (is_short and not keeping))
         if is_graph and self.graphs is not None and (shape not in self.graphs or self._has_moved):
             # With the wider ones too, so that none is missing when these sequences grow. Drafts have too many shapes.

@@ -4,7 +4,7 @@ from tilewave.engine import buckets
 from tilewave.engine.limits import Limits
 
 STEP_SECONDS = 0.25
-_EFFICIENT_TOKENS, _LONG_STEP_SHARE = 2048, 0.45  # a longer step gains less, so it gets that share of the time
+_EFFICIENT_TOKENS, _LONG_STEP_SHARE = 2048, 0.36  # a longer step gains less, so it gets that share of the time
 _LEAST_TOKENS = 16
 _CALM_STEPS = 64  # without a failure, after which steps may be twice as large again
 

@@ -24,7 +24,6 @@ from tilewave.runtime.dispatch import dry_run
 from tilewave.runtime.launch import ceil_div
 from tilewave.runtime.preference import preferring
 
-_MOST_CAPTURED_TOKENS = 2304  # a longer step takes longer to run than to capture
 _LEAST_STEP = 128  # tokens, to which a lack of memory may shorten a step
 
 
@@ -69,10 +68,11 @@ def capture(runner: NativeRunner, may_shorten: bool) -> None:
     assert runner.graphs is not None
     while True:
         limits, before = runner.limits, memory.reserved(runner.device)
+        captured = replace(limits, step_tokens=runner.most_captured_tokens)
         is_final = not may_shorten or limits.step_tokens <= _LEAST_STEP
         try:
             with memory.allocating("a step", 0, runner.device, "use a smaller model, or fewer step_tokens (-ub)"):
-                runner.capture([runner.shape(largest(limits))])
+                runner.capture([runner.shape(largest(captured))])
             if is_final or memory.reserved(runner.device) - before <= runner.cache_bytes():
                 break
         except OutOfMemoryError:
@@ -84,10 +84,9 @@ def capture(runner: NativeRunner, may_shorten: bool) -> None:
         runner.limits = replace(limits, step_tokens=tokens, sequences=min(limits.sequences, tokens))
     runner.settle()
     with memory.allocating("a step", 0, runner.device, "use a smaller model, or fewer step_tokens (-ub)"):
-        # A short first prompt has a narrower CUDA graph too, which waits for its first use, as the longest steps' do.
-        sizes = (size for size in of_one_sequence(limits) if size.query_len or size.keys > buckets.NARROW_KEYS)
-        sizes = (size for size in sizes if size.tokens <= _MOST_CAPTURED_TOKENS)
-        runner.capture({runner.shape(size) for size in [largest(limits), *sizes]})
+        # A short first prompt has a narrower CUDA graph too, which waits for its first use.
+        sizes = (size for size in of_one_sequence(captured) if size.query_len or size.keys > buckets.NARROW_KEYS)
+        runner.capture({runner.shape(size) for size in [largest(captured), *sizes]})
 
 
 def begin_importing_triton() -> None:

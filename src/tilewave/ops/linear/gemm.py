@@ -11,6 +11,8 @@ from tilewave.kernels.numbers import operand, stored_operand
 from tilewave.kernels.overlap import pdl_wait
 from tilewave.ops.linear.epilogue import Matrix, Output, gated, load_bias, load_residual, store, whole_vectors
 
+BAND_ROWS = tl.constexpr(2304)
+
 
 class Work(NamedTuple):
     """Axis 0 of the grid takes the tiles, and axis 1 the splits of the inputs."""
@@ -26,9 +28,17 @@ class Work(NamedTuple):
 
 @triton.jit
 def find_tile(work: Work, output: Output) -> tl.tuple:
-    """The first row, and the index among the tiles of columns. Neighbours share weights, and find them in the cache."""
+    """The first row, and the index among the tiles of columns.
+
+    Neighbours share weights, and find them in the cache. A band of rows meets all the columns before the next begins,
+    so that its x stays there too.
+    """
+    BAND: tl.constexpr = BAND_ROWS // work.rows
     down = tl.cdiv(output.rows, work.rows)
-    return tl.program_id(0) % down * work.rows, tl.program_id(0) // down
+    in_band = tl.num_programs(0) // down * BAND
+    first, index = tl.program_id(0) // in_band * BAND, tl.program_id(0) % in_band
+    height = tl.minimum(down - first, BAND)
+    return (first + index % height) * work.rows, index // height
 
 
 @triton.jit

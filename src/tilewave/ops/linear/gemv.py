@@ -28,7 +28,7 @@ from tilewave.kernels.dequantize import (
     ternary_word,
 )
 from tilewave.kernels.numbers import INTERPRETED, ROUNDER, decode
-from tilewave.kernels.overlap import pdl_wait
+from tilewave.kernels.overlap import pdl_wait, prefetch
 from tilewave.ops.linear.epilogue import Matrix, Output, gated, load_bias, load_residual, store
 
 SPAN = tl.constexpr(64 if INTERPRETED else 1)  # groups in one tensor; the interpreter's time goes by operations
@@ -50,6 +50,7 @@ class Row(NamedTuple):
     residual: tl.constexpr
     threads: tl.constexpr
     tails: tl.constexpr
+    prefetches: tl.constexpr  # a program's second group into L2
     nvidia: tl.constexpr
 
 
@@ -278,6 +279,15 @@ def _load_group(
 
 
 @triton.jit
+def _prefetch_group(planes: Planes, row: Row, output: Output, group: tl.tensor, end: tl.tensor) -> None:
+    if group < end:
+        unit = tl.minimum(tl.arange(0, row.threads), row.units - 1)
+        for line in tl.static_range(GROUP):
+            weight_row = _first_row(row, group) + _line_offset(row, output, line)
+            prefetch(planes.low.base + (weight_row * row.units + unit) * planes.low_bits)
+
+
+@triton.jit
 def quad_levels(
     planes: Planes, loaded: tl.tuple, grid: tl.tensor, INDEX: tl.constexpr, NVIDIA: tl.constexpr
 ) -> tl.tensor:
@@ -366,6 +376,8 @@ def multiply(
     for piece in tl.static_range(1 + row.tails):
         pieces = pieces + (_find_piece(row, mixing, piece),)
     loaded = _load_group(matrix.planes, row, output, pieces, first, end, UNITS)
+    if row.prefetches and not INTERPRETED and not matrix.planes.ternary:  # more would delay the kernel before
+        _prefetch_group(matrix.planes, row, output, first + 1, end)
     grid = None
     if matrix.planes.entry > 0 and matrix.planes.own_bits <= SHARED_GRID_BITS and row.nvidia and not INTERPRETED:
         grid = share_grid(matrix.planes, row.threads)

@@ -89,7 +89,7 @@ def one_row_strip(problem: Matmul, target: Target) -> tiles.Strip | None:
     return tiles.strip(problem.inputs, problem.weights, target, is_lean=not problem.norm)
 
 
-def one_row(problem: Matmul, target: Target, strip: tiles.Strip) -> Row:
+def one_row(problem: Matmul, target: Target, strip: tiles.Strip, *, prefetches: bool = False) -> Row:
     return Row(
         x=problem.x,
         norm=problem.norm or problem.x,
@@ -101,6 +101,7 @@ def one_row(problem: Matmul, target: Target, strip: tiles.Strip) -> Row:
         residual=tl.constexpr(problem.residual is not None),
         threads=tl.constexpr(strip.threads),
         tails=tl.constexpr(strip.tails),
+        prefetches=tl.constexpr(prefetches),
         nvidia=tl.constexpr(not target.is_amd),
     )
 
@@ -112,8 +113,9 @@ def _gemv(problem: Matmul, target: Target, strip: tiles.Strip) -> Launch:
     programs = tuple(
         min(share, weight.shape[0] // GROUP.value) for share, weight in zip(shares, problem.weights, strict=True)
     )
-    row = one_row(problem, target, strip)
+    row = one_row(problem, target, strip, prefetches=target.has_pdl and not strip.tails)
     arguments = (epilogue.matrices(problem), programs, row, epilogue.output(problem), target.has_pdl)
-    settings = options(target, strip.threads // target.wave_size, resident=strip.resident)
+    # With tails, ptxas would fill any limit on registers and then spill a few.
+    settings = options(target, strip.threads // target.wave_size, resident=None if strip.tails else strip.resident)
     detail = "x in 8 bits, integer dot products"
     return Launch("gemv", gemv, (sum(programs),), arguments, settings, detail, step=strip.work(problem, GROUP.value))

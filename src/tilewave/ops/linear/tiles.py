@@ -84,17 +84,17 @@ _WGMMA_FP8_BLOCKS = {Tile(128, 128, 128, 8, 6): 0.6}  # whose second set of sums
 _GROUPED_WGMMA = (
     _WGMMA[0],
     Tile(64, 32, 256, 4, 3, resident=3),
-    Tile(128, 64, 128, 8, 4, resident=2),
+    Tile(128, 64, 128, 4, 4, resident=2),
     Tile(128, 128, 128, 8, 5),
 )
 _GROUPED_WGMMA_WIDE = Tile(128, 256, 128, 8, 3)
-_NVIDIA = (Tile(64, 16, 128, 4, 3, resident=2), Tile(64, 64, 64, 4, 4, resident=3), Tile(128, 128, 64, 8, 3))
+_NVIDIA = (Tile(64, 16, 128, 4, 3, resident=2), Tile(64, 64, 128, 4, 2, resident=2), Tile(128, 128, 64, 8, 3))
 _RDNA = (Tile(64, 16, 64, 4, 2, resident=4), Tile(64, 64, 64, 4, 2, resident=2), Tile(128, 128, 32, 8, 2))
 # Strix Halo has little bandwidth, so its small tiles are wider, and read x half as often.
 _STRIX = (Tile(128, 16, 64, 4, 2, resident=4), Tile(128, 32, 64, 4, 2, resident=2), Tile(128, 64, 64, 8, 2), _RDNA[2])
 _CDNA = (Tile(64, 16, 128, 4, resident=2), Tile(64, 64, 128, 4, resident=2), Tile(128, 128, 64, 8))
 _PORTABLE: dict[Family, tuple[Tile, ...]] = {
-    "hopper": _NVIDIA,
+    "hopper": (_NVIDIA[0], Tile(64, 64, 64, 4, 4, resident=3), _NVIDIA[2]),
     "blackwell": _NVIDIA,
     "ampere": _NVIDIA,
     "geforce": _NVIDIA,
@@ -139,7 +139,12 @@ def grouped_wgmma(weight: TensorSpec, average: float, rows: int) -> Tile:
     """The widest pays only where an average expert fills one."""
     is_wide = (rows or average) >= _GROUPED_WGMMA_WIDE.rows
     tile = _GROUPED_WGMMA_WIDE if is_wide else _for_experts(_GROUPED_WGMMA, average, rows)
-    return _WGMMA_CROWDED if tile == _WGMMA[0] and weight.value_bytes < 5 / 8 else tile
+    return _WGMMA_CROWDED if tile == _WGMMA[0] and _is_narrow([weight]) else tile
+
+
+def _is_narrow(weights: list[TensorSpec]) -> bool:
+    """Whether all have under five bits a value, and so need few registers."""
+    return all(weight.value_bytes < 5 / 8 for weight in weights) and not _any_format(weights, "lattice")
 
 
 def _any_format(weights: list[TensorSpec], trait: str) -> bool:
@@ -166,7 +171,8 @@ def _for_weights(op: str, tile: Tile, weights: list[TensorSpec], dtype: torch.dt
 def wgmma(problem: Matmul, target: Target, in_fp8: bool) -> Choice:
     if problem.rows <= _WGMMA[-1].rows:
         tile = _by_rows(_WGMMA, problem.rows)
-        if tile is _WGMMA[0] and len(problem.weights) == 1 and 3 < tile.count(problem) / target.processors <= 4:
+        is_narrow = len(problem.weights) == 1 and _is_narrow(problem.weights)
+        if tile is _WGMMA[0] and is_narrow and 3 < tile.count(problem) / target.processors <= 4:
             tile = _WGMMA_CROWDED
         return _filling(problem, tile, target.processors * (tile.resident if problem.inputs > 8192 else 2))
 
@@ -189,12 +195,15 @@ def skinny(problem: Matmul, target: Target) -> Tile | None:
     if problem.rows > 16:
         return None
     each = ceil_div(problem.columns, 32 * target.processors)
-    if problem.rows > 8:  # which need more registers, and so leave room for fewer warps
-        is_narrow = target.family == "hopper" and max(weight.value_bytes for weight in problem.weights) < 5 / 8
-        warps, resident = (8, 1) if each == 1 else (4, 3) if each <= 3 else (2, 7 if is_narrow else 6)
-        return Tile(32, 16, 128 * warps, warps, resident=resident)
-    warps = 16 if each == 1 and problem.inputs >= 2048 else 8 if each <= 2 else 4 if each <= 4 else 2
-    return Tile(32, 8, 128 * warps, warps, resident=16 // warps)
+    rows, is_hopper = 8 if problem.rows <= 8 else 16, target.family == "hopper"
+    if is_hopper and rows == 8 and not any(format_name(weight) == "f8_block" for weight in problem.weights):
+        warps = 16 if each == 1 and problem.inputs >= 2048 else 8 if each <= 2 else 4 if each <= 4 else 2
+        return Tile(32, rows, 128 * warps, warps, resident=16 // warps)
+    # The others need more registers, and so leave room for fewer warps.
+    warps, resident = (
+        (8, 1) if each == 1 else (4, 3) if each <= 3 else (2, 8 if is_hopper and _is_narrow(problem.weights) else 6)
+    )
+    return Tile(32, rows, 128 * warps, warps, resident=resident)
 
 
 def strip(inputs: int, weights: list[TensorSpec], target: Target, *, is_lean: bool = False) -> Strip | None:
@@ -205,13 +214,11 @@ def strip(inputs: int, weights: list[TensorSpec], target: Target, *, is_lean: bo
     units, bits = inputs // 32, max(8 * weight.value_bytes for weight in weights)
     is_ternary = _any_format(weights, "ternary")  # whose codes are a byte each once they are loaded
     is_wide = bits > 7 or is_ternary or _any_format(weights, "table")
-    most_tails = 0 if is_wide else 1 if bits > 5 or _any_format(weights, "lattice") else 2
+    most_tails = 0 if is_wide else 2 if is_lean and _is_narrow(weights) else 1
     for threads in (target.wave_size << shift for shift in range((512 // target.wave_size).bit_length())):
         tails = ceil_div(max(units - threads, 0), threads // 4)
-        if tails < max(most_tails, 1) or (tails == 1 and threads == 512 and is_lean):
-            return Strip(threads, tails, max((384 if is_ternary else 512) // threads, 1))
-        if tails == most_tails and threads <= 128:  # with a third more registers
-            return Strip(threads, tails, 384 // threads)
+        if tails <= (most_tails if threads <= 128 else is_lean and threads == 512):
+            return Strip(threads, tails, max((384 if tails or is_ternary else 512) // threads, 1))
     return None
 
 
