@@ -33,12 +33,15 @@ def find_tile(work: Work, output: Output) -> tl.tuple:
     Neighbours share weights, and find them in the cache. A band of rows meets all the columns before the next begins,
     so that its x stays there too.
     """
-    BAND: tl.constexpr = BAND_ROWS // work.rows
     down = tl.cdiv(output.rows, work.rows)
-    in_band = tl.num_programs(0) // down * BAND
-    first, index = tl.program_id(0) // in_band * BAND, tl.program_id(0) % in_band
-    height = tl.minimum(down - first, BAND)
-    return (first + index % height) * work.rows, index // height
+    if work.rows < 128:  # such a tile has all the rows, or is for float32
+        return tl.program_id(0) % down * work.rows, tl.program_id(0) // down
+    else:
+        BAND: tl.constexpr = BAND_ROWS // work.rows
+        in_band = tl.num_programs(0) // down * BAND
+        first, index = tl.program_id(0) // in_band * BAND, tl.program_id(0) % in_band
+        height = tl.minimum(down - first, BAND)
+        return (first + index % height) * work.rows, index // height
 
 
 @triton.jit

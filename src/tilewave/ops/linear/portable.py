@@ -13,7 +13,7 @@ from tilewave.ops.linear.problem import Matmul
 from tilewave.ops.linear.rounded import rounded_gemm
 from tilewave.ops.linear.skinny import skinny_gemm
 from tilewave.runtime.launch import Launch, Plan, options
-from tilewave.runtime.tensor_spec import FP8, QTensorSpec, TensorSpec
+from tilewave.runtime.tensor_spec import FP8, QTensorSpec, TensorSpec, format_name
 from tilewave.target import Target
 
 
@@ -113,7 +113,8 @@ def _gemv(problem: Matmul, target: Target, strip: tiles.Strip) -> Launch:
     programs = tuple(
         min(share, weight.shape[0] // GROUP.value) for share, weight in zip(shares, problem.weights, strict=True)
     )
-    row = one_row(problem, target, strip, prefetches=target.has_pdl and not strip.tails)
+    is_crowded = strip.tails > 0 or (problem.gated and format_name(problem.weights[0]) == "q6_K")  # in its registers
+    row = one_row(problem, target, strip, prefetches=target.has_pdl and not is_crowded)
     arguments = (epilogue.matrices(problem), programs, row, epilogue.output(problem), target.has_pdl)
     # With tails, ptxas would fill any limit on registers and then spill a few.
     settings = options(target, strip.threads // target.wave_size, resident=None if strip.tails else strip.resident)
