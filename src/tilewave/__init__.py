@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from tilewave.ops.experts import expert_linear
     from tilewave.ops.linear import linear
     from tilewave.ops.merge import merge_attention
-    from tilewave.ops.recurrent import gated_delta_rule, gated_linear_attention, rwkv6, rwkv7
+    from tilewave.ops.recurrent import gated_delta_rule, gated_linear_attention, mamba2, rwkv6, rwkv7
     from tilewave.ops.rope import Rope, rope
     from tilewave.runtime.dispatch import explain
 
@@ -38,6 +38,7 @@ __all__ = [
     "gated_linear_attention",
     "linear",
     "load",
+    "mamba2",
     "merge_attention",
     "paged_attention",
     "quantize",
@@ -62,7 +63,7 @@ _HOMES = {
     "ops.experts": ("expert_linear",),
     "ops.linear": ("linear",),
     "ops.merge": ("merge_attention",),
-    "ops.recurrent": ("gated_delta_rule", "gated_linear_attention", "rwkv6", "rwkv7"),
+    "ops.recurrent": ("gated_delta_rule", "gated_linear_attention", "mamba2", "rwkv6", "rwkv7"),
     "ops.rope": ("Rope", "rope"),
     "runtime.dispatch": ("explain",),
 }

@@ -1,6 +1,7 @@
 """Each family's replies, cut at every position."""
 
 import json
+import re
 
 import pytest
 from chats import NAMED, parsed
@@ -25,6 +26,13 @@ GLM = (
     f"<arg_value>2</arg_value><arg_key>hours</arg_key><arg_value>{HOURS}</arg_value></tool_call>"
 )
 GEMMA = '<|tool_call>call:get-sky{city:<|"|>Köln <1><|"|>,days:2,hours:[1,{a:true}]}<tool_call|>'
+MINIMAX = (
+    '<invoke name="get-sky">\n<parameter name="city">Köln <1></parameter>\n<parameter name="days">2</parameter>\n'
+    f'<parameter name="hours">{HOURS}</parameter>\n</invoke>\n'
+)
+MUSE = "<atem:function_calls>\n" + re.sub("(?=invoke|parameter)", "atem:", MINIMAX) + "</atem:function_calls>"
+NEXT = "<|eom|><|start|>assistant"
+PYTHON = """get-sky(city='K\\u00f6ln <1>', days=2, hours=[1, {"a": True}])"""
 ANALYSIS = "<|channel|>analysis<|message|>Hm, so.<|end|><|start|>assistant"
 REPLIES = [  # the family, what the prompt has opened, the reply; its thinking, its answer and its calls
     ("Qwen", "turn", f"<think>\nHm, so.\n</think>\n\nA <b> c.\n{QWEN}\n{QWEN}", "Hm, so.", "A <b> c.", [CALL] * 2),
@@ -56,6 +64,20 @@ REPLIES = [  # the family, what the prompt has opened, the reply; its thinking, 
     ("Qwen35", "turn", "Yes.\n\n" + QWEN35.removeprefix("<tool_call>\n"), "", "Yes.", [CALL]),
     ("Gemma4", "turn", "Yes.<channel|>", "", "Yes.", []),
     ("Granite", "turn", f'<|tool_call|>[{{"name": "get-sky", "arguments": {JSON}}}]', "", "", [CALL]),
+    (
+        "MiniMax",
+        "reasoning",
+        f"Hm.</think>Yes.<minimax:tool_call>{MINIMAX * 2}</minimax:tool_call>",
+        "Hm.",
+        "Yes.",
+        [CALL] * 2,
+    ),
+    ("Muse", "turn", f" to=self<|message|>Hm.{NEXT} to=user<|message|>Set to=1.", "Hm.", "Set to=1.", []),
+    ("Muse", "turn", f" to=get-sky<|message|>{MUSE}{NEXT} to=get-sky<|message|>{MUSE}", "", "", [CALL] * 2),
+    ("Nemotron", "turn", f'Yes.<TOOLCALL>[{{"name": "get-sky", "arguments": {JSON}}}]</TOOLCALL>', "", "Yes.", [CALL]),
+    ("Lfm2", "turn", f"<|tool_call_start|>[{PYTHON}, now()]<|tool_call_end|>Yes.", "", "Yes.", [CALL, ("now", {})]),
+    ("Lfm2", "turn", "<|tool_call_start|>[f(a='it\\'s\n\\d None)')]", "", "", [("f", {"a": "it's\n\\d None)"})]),
+    ("Lfm2", "turn", "<|tool_call_start|>[f(a=g(1))]", "", "<|tool_call_start|>[f(a=g(1))]", []),
     ("Llama3", "turn", '{"name": "Ada"}', "", '{"name": "Ada"}', []),
     ("Llama3", "turn", 'So {"name": "a", "parameters": {}}', "", 'So {"name": "a", "parameters": {}}', []),
     ("Mistral", "turn", f'[TOOL_CALLS][{{"name": "get-sky", "arguments": {JSON}, "id": "a"}}]', "", "", [CALL]),

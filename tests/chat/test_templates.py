@@ -33,12 +33,21 @@ FAMILIES = {
     "deepseek-ai-DeepSeek-V3.1": "DeepSeek",
     "deepseek-ai-DeepSeek-V3.2": "DeepSeekDsml",
     "ibm-granite-granite-3.3-2B-Instruct": "Granite",
+    "ibm-granite-granite-4.0": "Qwen",
+    "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "Qwen35",
+    "NVIDIA-Nemotron-Nano-v2": "Nemotron",
+    "StepFun3.5-Flash": "Qwen35",
+    "MiniMax-M2": "MiniMax",
+    "muse-glimmer": "Muse",
+    "LFM2-8B-A1B": "Lfm2",
+    "LFM2.5-Instruct": "Lfm2",
 }
 WORDS = [*"{}[]\\\"',:<>\n\t é😀", "007", "null", "true", "1e5", "a b", "```", "<b>", "\r\n", "\\n", '{"a": 1}']
 WORDS += [f"{tag} x" for tag in ("</parameter>", "</function>", "</tool_call>", "</arg_value>", "</think>")]
 KEYS = ["path", "file-path", "-i", "größe", "a.b", "name", "arguments", "x_1"]
 HEADER = r"(?s)\A.{0,99}?(?:<\|end_header_id\|>|<\|end_of_role\|>|assistant\n|<\|start\|>assistant|model\n)"
-END = r"<\|(call|eot_id|im_end|end_of_text|tool_response|observation)\|?>|</s>|<.end.of.sentence.>"
+END = r"<\|(call|eot|eot_id|im_end|end_of_text|tool_response|observation)\|?>|</s>|<.end.of.sentence.>"
+END += r"|(?<=call>)\[e~\[|<SPECIAL_12>"
 
 
 def text(source):

@@ -15,8 +15,10 @@ from tilewave.errors import IgnoredWarning
 from tilewave.ops.case import nmse
 
 ROOT = Path(os.environ.get("TILEWAVE_MODELS", Path(__file__).parent / "reference"))
-GGUF_FILES = sorted(ROOT.glob("*/*.gguf"))
-FILES = GGUF_FILES + sorted(ROOT.glob("*/*.safetensors"))
+FURTHER = ("nemotron_h_moe", "granitehybrid", "lfm2moe", "minimax-m2", "phi3", "mistral4", "step35")
+FOLDERS = [*sorted(ROOT.iterdir()), *(ROOT.with_name("models-2") / name for name in FURTHER)]
+GGUF_FILES = [path for folder in FOLDERS for path in sorted(folder.glob("*.gguf"))]
+FILES = GGUF_FILES + [path for folder in FOLDERS for path in folder.glob("*.safetensors")]
 
 
 def name_of(path):
@@ -28,7 +30,14 @@ def loaded(path, **options):
     expected = np.load(path.parent / "expected.npz")
     with warnings.catch_warnings(action="error", category=IgnoredWarning):
         model = tw.load(path if path.suffix == ".gguf" else path.parent, **{"dtype": "float32"} | options)
-    return model, expected["tokens"].tolist(), torch.from_numpy(expected["logits"])
+    key = "logits_gguf" if path.suffix == ".gguf" and "logits_gguf" in expected else "logits"
+    return model, expected["tokens"].tolist(), torch.from_numpy(expected[key])
+
+
+def short_logits(path):
+    """With LongRoPE, a sequence that begins with a short prompt has other logits, and they are known only so far."""
+    expected = np.load(path.parent / "expected.npz")
+    return torch.from_numpy(expected["logits_short"]) if "logits_short" in expected else None
 
 
 @pytest.mark.parametrize("path", FILES, ids=name_of)
@@ -42,14 +51,16 @@ def test_one_pass(path, backend):
 @pytest.mark.parametrize("path", FILES, ids=name_of)
 def test_token_by_token(path):
     model, tokens, want = loaded(path, backend="torch")
-    assert nmse(fed(engine_of(model, step_tokens=16), [tokens], prompts=[1])[0], want) < 1e-8
+    want = want if (short := short_logits(path)) is None else short
+    assert nmse(fed(engine_of(model, step_tokens=16), [tokens[: len(want)]], prompts=[1])[0], want) < 1e-8
 
 
 @pytest.mark.parametrize("path", GGUF_FILES, ids=name_of)
 def test_prompts_in_chunks_share_padded_steps_with_decoding(path, backend):
     model, tokens, want = loaded(path, backend=backend)
     got = fed(engine_of(model, step_tokens=32, pads=True), [tokens[:4], tokens[:58], tokens[:23]], prompts=[1, 56, 22])
-    assert max(nmse(own, want[: len(own)]) for own in got) < 1e-8
+    short = want if (short := short_logits(path)) is None else short
+    assert max(nmse(own, (want if len(own) > len(short) else short)[: len(own)]) for own in got) < 1e-8
 
 
 @pytest.mark.parametrize(("format", "limit"), [("q8_0", 2e-3), ("q4_0", 0.3)])
@@ -64,5 +75,5 @@ def test_a_quantized_cache_stays_close(path, format, limit):
 @pytest.mark.parametrize("path", GGUF_FILES, ids=name_of)
 def test_in_16_bits(path, dtype, limit):
     model, tokens, want = loaded(path, dtype=dtype)
-    got = fed(engine_of(model, step_tokens=32), [tokens, tokens], prompts=[1, 70])
+    got = fed(engine_of(model, step_tokens=32), [tokens, tokens], prompts=[1 if short_logits(path) is None else 40, 70])
     assert max(nmse(own, want) for own in [model.logits(tokens), *got]) < limit

@@ -36,6 +36,19 @@ MODELS |= {
     "granite": ("granite", {"attention_multiplier": 0.3, "residual_multiplier": 0.5, "logits_scaling": 4.0}),
     "gpt_oss": ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64}),
 }
+MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 16, "head_dim": 16}
+GRANITE4 = {"layer_types": ["mamba", "attention"], "mamba_n_heads": 4, "mamba_d_state": 16, "mamba_d_head": 32}
+MODELS |= {
+    "nemotron_h": ("nemotron_h", MAMBA | {"hybrid_override_pattern": "M-*-"}),
+    "nemotron_3": (
+        "nemotron_h",
+        MAMBA | EXPERTS | {"hybrid_override_pattern": "ME*", "moe_shared_expert_intermediate_size": 32},
+    ),
+    "granite_4": ("granitemoehybrid", GRANITE4 | {"num_local_experts": 0, "position_embedding_type": "rope"}),
+    "lfm2": ("lfm2", {"full_attn_idxs": [1], "conv_bias": True, "block_multiple_of": 32}),
+    "minimax_m2": ("minimax_m2", {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2}),
+    "phi3": ("phi3", {"sliding_window": 7}),
+}
 VISION = {"depth": 1, "num_hidden_layers": 1, "hidden_size": 32, "embed_dim": 32, "intermediate_size": 32}
 VISION |= {
     "num_heads": 2,
@@ -53,6 +66,7 @@ MULTIMODAL = {
     "qwen3_5_moe": DELTA_NET | EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32},
     "gemma3": {"head_dim": 16, "sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]},
     "gemma4": GEMMA4 | {"hidden_size_per_layer_input": 8, "pad_token_id": 0},
+    "muse_glimmer": {"head_dim": 16, "sliding_window": 7},
     "mistral3": {"model_type": "mistral", "sliding_window": None},
 }
 FOREIGN = {"gemma2": ("gemma2", {"head_dim": 16, "sliding_window": 7, "attn_logit_softcapping": None})}
@@ -74,6 +88,13 @@ def test_random_models(name, backend, tmp_path):
 @pytest.mark.parametrize("kind", MULTIMODAL)
 def test_the_text_part_of_a_multimodal_model(kind, tmp_path):
     config = transformers.AutoConfig.for_model(kind, text_config=SMALL | MULTIMODAL[kind], vision_config=dict(VISION))
+    want = random_model(tmp_path, config, transformers.AutoModelForImageTextToText)(torch.tensor([TOKENS])).logits[0]
+    assert nmse(tw.load(tmp_path, dtype="float32").logits(TOKENS), want) < 1e-10
+
+
+def test_mistral4_as_transformers_saves_it(tmp_path):
+    text = SMALL | LATENT | EXPERTS | {"model_type": "mistral4", "n_routed_experts": 4, "q_lora_rank": 32}
+    config = transformers.AutoConfig.for_model("mistral3", text_config=text, vision_config=dict(VISION))
     want = random_model(tmp_path, config, transformers.AutoModelForImageTextToText)(torch.tensor([TOKENS])).logits[0]
     assert nmse(tw.load(tmp_path, dtype="float32").logits(TOKENS), want) < 1e-10
 

@@ -32,7 +32,7 @@ EVERY_OP = [
     replace(MIXED, formats=("q8_0", "q8_0"), size=128),
     WriteCase(format="q5_1", size=96),
     *(LinearCase("q4_K", rows) for rows in (1, 4, 12, 37, 140)),
-    *map(RecurrenceCase, ("gated_linear_attention", "rwkv6", "rwkv7", "gated_delta_rule")),
+    *map(RecurrenceCase, ("gated_linear_attention", "rwkv6", "rwkv7", "gated_delta_rule", "mamba2")),
 ]
 INDEXED = [  # whose indices the `torch` back end reads on the host
     *(ExpertCase("q4_K", tokens) for tokens in (1, 70)),

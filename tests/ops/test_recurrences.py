@@ -17,7 +17,7 @@ def test_two_calls_equal_one(rule, backend):
     out, state = trial.run(backend)
     carried = trial.kwargs["state"]
     for tokens in (slice(0, 3), slice(3, 7)):
-        part = trial.kwargs | {name: trial.kwargs[name][:, tokens] for name in RULES[rule]}
+        part = trial.kwargs | {name: trial.kwargs[name][:, tokens] for name in RULES[rule].inputs}
         part_out, part_state = trial.function(**part, state_out=carried, backend=backend)
         assert part_state is carried
         assert nmse(part_out, out[:, tokens]) < 1e-12
@@ -48,7 +48,7 @@ def test_random_shapes(rule, shape, state, backend):
     ],
 )
 def test_bad_input_is_named(change, named):
-    good = dict.fromkeys(RULES["rwkv6"], zeros(1, 3, 2, 8)) | {"u": zeros(2, 8)}
+    good = dict.fromkeys(RULES["rwkv6"].inputs, zeros(1, 3, 2, 8)) | {"u": zeros(2, 8)}
     with pytest.raises(tw.TilewaveError, match=named):
         tw.rwkv6(**good | change)
 
@@ -75,3 +75,12 @@ def test_the_delta_rule_against_transformers(backend):
     decay, beta = randn(2, 2, 9, 2, dtype=torch.float32).sigmoid()
     want = torch_recurrent_gated_delta_rule(q, k, v, decay.log(), beta, initial_state=None, output_final_state=True)
     assert max(map(nmse, tw.gated_delta_rule(q, k, v, decay.log(), beta, backend=backend), want)) < 1e-10
+
+
+def test_mamba2_agrees_with_transformers(backend):
+    from transformers.models.mamba2.modeling_mamba2 import mamba2_chunk_scan
+
+    given = RecurrenceCase("mamba2", (2, 21, 2, 16), values=(4, 8)).build(DEVICE).kwargs
+    x, dt, a, b, c, d = (given[name] for name in ("x", "dt", "a", "b", "c", "d"))
+    want = mamba2_chunk_scan(x, dt, a, b, c, 8, D=d, dt_bias=given["dt_bias"], dt_softplus=True)
+    assert nmse(tw.mamba2(x, dt, a, b, c, d, dt_bias=given["dt_bias"], backend=backend)[0], want) < 1e-10

@@ -40,6 +40,7 @@ CASES = [
     RecurrenceCase("rwkv6"),
     RecurrenceCase("rwkv7", state="in place"),
     RecurrenceCase("gated_delta_rule", (2, 5, 2, 32), values=(6, 40)),
+    RecurrenceCase("mamba2", (2, 5, 2, 32), values=(6, 40)),
     RecurrenceCase("gated_delta_rule", lengths=(3, 2, 0, 1), slots=(2, -1, 3, 0)),
     RecurrenceCase("rwkv6", lengths=(3, 0, 1, 4)),
     ExpertCase("q4_K", 9),

@@ -97,7 +97,7 @@ def test_a_strict_call_follows_its_schema(family, tool):
         writer.write(call)
         assert "WRONG" not in writer.chats.decode(writer.tokens)
         writer.babble(tags.text_closing if tags else '"')
-        writer.write({"Granite": "]"}.get(family, ""))
+        writer.write("]" if family in ("Granite", "Nemotron", "Lfm2") else "")
         ((name, arguments),) = writer.reply()[2]
         assert name == "order"
         jsonschema.validate(arguments, tool.parameters)

@@ -33,7 +33,7 @@ _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _WEIGHT_TYPES = ("F16", "BF16", "F32")
 _TEXT_PART = re.compile(r"^(?:model\.)?language_model\.(?:model\.|(?=lm_head))?")
 _OTHER_PARTS = re.compile(
-    r"(?:model\.)?(?:visual|(?:vision|audio)_(?:tower|embedder)|multi_modal_projector|embed_(?:vision|audio))\."
+    r"(?:model\.)?(?:visual|(?:vision|audio)_(?:tower|embedder|adapter|projection)|multi_modal_projector|embed_(?:vision|audio))\."
 )
 
 

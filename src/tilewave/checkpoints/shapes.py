@@ -40,6 +40,11 @@ MODELS = {
         n_shared_experts=1, first_k_dense_replace=1, routed_scaling_factor=1.8, q_lora_rank=768, kv_lora_rank=512,
         qk_nope_head_dim=192, qk_rope_head_dim=64, v_head_dim=256, num_nextn_predict_layers=1,
     ),
+    "nemotron-3-nano-30b-a3b": _model(
+        "nemotron_h", 131072, 2688, 52, (32, 2), **_experts(128, 6, 1856), moe_shared_expert_intermediate_size=3712,
+        routed_scaling_factor=2.5, head_dim=128, mamba_num_heads=64, mamba_head_dim=64, n_groups=8, ssm_state_size=128,
+        hybrid_override_pattern="MEMEM*E" * 5 + "MEMEMEM*E" + "MEMEMEME",
+    ),
     "gemma-4-26b-a4b": _model(
         "gemma4_text", 262144, 2816, 30, (16, 8), **_experts(128, 8, 704), enable_moe_block=True,
         intermediate_size=2112, head_dim=256, global_head_dim=512, num_global_key_value_heads=2, attention_k_eq_v=True,

@@ -30,7 +30,9 @@ class Names(NamedTuple):
 
 
 def names_in(checkpoint: Checkpoint, target: Decoder) -> Names | None:
-    """None if the checkpoint has no such block."""
+    """None if the checkpoint has no such block, or none that tilewave runs."""
+    if target.load_layer is None:
+        return None
     layer = f"model.layers.{target.config.layers}"
     parts = [f"{layer}.{name}" for name in ("eh_proj", "enorm", "hnorm", "shared_head.norm")]
     of_gguf = [f"{layer}.nextn.{name}" for name in ("eh_proj", "enorm", "hnorm", "shared_head_norm")]
@@ -46,7 +48,7 @@ class PredictionBlock(DraftNetwork):
 
     def __init__(self, weights: WeightLoader, target: Decoder) -> None:
         config, names = target.config, names_in(weights.checkpoint, target)
-        if names is None:
+        if names is None or target.load_layer is None:
             raise ModelError(f"{weights.checkpoint.description} has no prediction block for this model")
         block = target.load_layer(weights / names.layer, config.layers)
         if not isinstance(block, Block) or not isinstance(target.norm, RmsNorm):

@@ -132,6 +132,8 @@ def _as_kernels(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tenso
         formula, dtype, options = "copy", kwargs.get("dtype") or dtype, {}
     if formula in ("add", "sub"):
         operands.append(options.pop("alpha", 1))
+    if formula == "clamp" and (len(operands) < 3 or None in operands[1:]):
+        return None
     if formula not in get_args(Formula) or options != ({"approximate": "tanh"} if formula == "gelu" else {}):
         return None
     shape = list(np.broadcast_shapes(*(tensor.shape for tensor in tensors)))

@@ -15,6 +15,7 @@ from tilewave.layers.linear import Linear
 from tilewave.layers.norm import Normed, RmsNorm
 from tilewave.ops.attention import layer_attention, plain
 from tilewave.ops.cache import layer_rope_and_write_kv, write_kv
+from tilewave.ops.norm import times_sigmoid
 from tilewave.ops.rope import rope_by_table
 
 
@@ -55,6 +56,9 @@ class Attention:
         logits = weights.tensor("sinks", heads.count, dtype=torch.float32) if sinks else None
         heads.rotary.place(weights.device)
         return cls(heads, qkv, q_norm, k_norm, output, window, scale, logits)
+
+    def with_gate(self, weights: WeightLoader, config: Config, name: str, size: int) -> "OutputGatedAttention":
+        return OutputGatedAttention(**vars(self), gate=Linear.load(weights, {name: size}, config.hidden_size))
 
     @property
     def cache_spec(self) -> CacheSpec:
@@ -98,6 +102,17 @@ class Attention:
 
     def attend(self, q: Tensor, batch: Batch, cache: Cache) -> Tensor:
         return attend(q, batch, cache, window=self.window, scale=self.scale, sinks=self.sinks)
+
+
+@dataclass(frozen=True)
+class OutputGatedAttention(Attention):
+    gate: Linear  # for each head, or for each of its channels
+
+    def __call__(self, x: Normed, batch: Batch, cache: Cache, residual: Tensor | None = None) -> Tensor:
+        q, k, v = self.project(x, self.heads.count, self.heads.kv_count, self.heads.kv_count)
+        out = self.attend(self.rotate_and_store(q, k, v, batch, cache), batch, cache)
+        gates = self.gate(x).unflatten(1, (self.heads.count, -1)).expand(out.shape)
+        return self.output(times_sigmoid(out, gates).flatten(1), residual=residual)
 
 
 def attend(

@@ -1,17 +1,21 @@
 """The sizes that decoders have in common."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Self
 
 from tilewave.checkpoints.checkpoint import Checkpoint, GgufRope
+from tilewave.layers.activations import Activation
 from tilewave.layers.rotary import Rotary
 from tilewave.ops.linear.problem import Gate
+from tilewave.ops.rope import Rope
+from tilewave.ops.rope.config import STILL
 from tilewave.runtime.arguments import number
 
 MAX_LAYERS = 1024
 NEOX, NORMAL = GgufRope("neox"), GgufRope("normal")
 
+_STILL = Rotary(lambda _: Rope(2, freq_factors=[STILL]))  # so the same kernel writes the KV cache
 _ACTIVATIONS = {"gelu": ("gelu_pytorch_tanh", "gelu_new")}
 
 
@@ -23,7 +27,7 @@ class Config:
     prediction_layers: int  # after the others. They draft further tokens.
     epsilon: float
     norm_offset: float  # added to the norms' weights
-    gate: Gate
+    gate: Activation
     trained_context: int
     tied_embeddings: bool
     has_experts: bool
@@ -59,11 +63,17 @@ class Heads:
     rotary: Rotary
 
     @classmethod
-    def read(cls, checkpoint: Checkpoint, gguf_rope: GgufRope, layer_type: str | None = None) -> Self:
-        count = checkpoint.size("num_attention_heads")
+    def read(
+        cls, checkpoint: Checkpoint, gguf_rope: GgufRope, layer_type: str | None = None, *, layer: int | None = None
+    ) -> Self:
+        """With a `layer`, the file may list each layer's counts."""
+        count = checkpoint.size("num_attention_heads", layer=layer)
         size = checkpoint.size("head_dim", default=checkpoint.size("hidden_size") // count)
-        kv_count = checkpoint.size("num_key_value_heads", default=count)
+        kv_count = checkpoint.size("num_key_value_heads", default=count, layer=layer)
         return cls(count, kv_count, size, read_rotary(checkpoint, size, gguf_rope, layer_type))
+
+    def without_rope(self) -> Self:
+        return replace(self, rotary=_STILL)
 
 
 def read_rotary(checkpoint: Checkpoint, size: int, gguf_rope: GgufRope, layer_type: str | None = None) -> Rotary:
@@ -95,6 +105,18 @@ def layer_types(checkpoint: Checkpoint, config: Config, other: str, default: lis
         if unknown := [kind for kind in kinds if kind not in (other, "full_attention")]:
             raise ValueError(f"layer_types has {unknown[0]!r:.40}; tilewave runs {other} and full_attention")
         return [kind == other for kind in kinds]
+
+
+def without_attention(checkpoint: Checkpoint, config: Config, *others: str) -> list[bool]:
+    """Whether each layer is of one of those types. A GGUF file gives such a layer no KV heads."""
+    layers = range(config.layers)
+    if checkpoint.is_gguf:
+        return [not checkpoint.size("num_key_value_heads", default=0, layer=index) for index in layers]
+    with checkpoint.reading_settings():
+        kinds = checkpoint.get("layer_types", default=[])
+        if len(kinds) != config.layers or {*kinds} - {*others, "attention", "full_attention"}:
+            raise ValueError(f"layer_types must have {others[0]} or full_attention for each of {config.layers} layers")
+        return [kind in others for kind in kinds]
 
 
 def pattern(checkpoint: Checkpoint, config: Config, *keys: str, period: int) -> list[bool]:

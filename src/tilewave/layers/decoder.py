@@ -100,7 +100,7 @@ class Decoder:
     dtype: torch.dtype
     layout: Layout
     preference: Preference
-    load_layer: Callable[[WeightLoader, int], Layer]  # for a prediction block, which is one more of its layers
+    load_layer: Callable[[WeightLoader, int], Layer] | None  # if a prediction block is one more of its layers
     draft: DraftNetwork | None = None
     host_weights: WeightsOnHost | None = None
     stages: tuple[Stage, ...] = ()  # if it is split over devices. The last is on `device`, with all but the layers
@@ -113,9 +113,11 @@ class Decoder:
         load_block: Callable[[WeightLoader, int], Layer],
         *,
         prologue: Callable[[Tensor, Batch], Tensor] | None = None,
-        norm: Callable[[Tensor], Tensor] | None = None,
+        norm: Callable[[Tensor], Tensor | Normed] | None = None,
         epilogue: Callable[[Tensor], Tensor] | None = None,
+        predicts: bool = True,
     ) -> Self:
+        """Unless it `predicts`, a prediction block in its files is passed over."""
         (embeddings,) = weights.matrices({"model.embed_tokens.weight": config.vocab_size}, config.hidden_size)
         blocks = [
             weights.place(index, load_block(weights / "model.layers" / index, index)) for index in range(config.layers)
@@ -128,7 +130,9 @@ class Decoder:
         if config.tied_embeddings and _same_values(head.weights[0], embeddings):
             head.weights[0] = embeddings
         place = weights.device, weights.dtype, weights.layout, weights.preference
-        return cls(config, embeddings, prologue, blocks, last_norm, head, epilogue, *place, load_block)
+        return cls(
+            config, embeddings, prologue, blocks, last_norm, head, epilogue, *place, load_block if predicts else None
+        )
 
     @property
     def cache_specs(self) -> list[CacheSpec]:

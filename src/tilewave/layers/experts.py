@@ -10,12 +10,11 @@ from tilewave.checkpoints.checkpoint import Checkpoint
 from tilewave.checkpoints.weights import WeightLoader
 from tilewave.errors import ModelError
 from tilewave.formats.qtensor import Stored, each_plane
+from tilewave.layers.activations import Activation, activate, first_matrices, fused
 from tilewave.layers.config import Config
 from tilewave.layers.mlp import Mlp
 from tilewave.layers.norm import Normed
 from tilewave.ops.experts import project_experts
-from tilewave.ops.linear.eager import gated
-from tilewave.ops.linear.problem import Gate
 from tilewave.ops.route import Routing, route
 from tilewave.runtime.preference import preferred
 from tilewave.runtime.tensor_spec import Tensors
@@ -70,24 +69,24 @@ class Stack(NamedTuple):
     def is_plain(self) -> bool:
         return self.scales is None and self.order is None
 
-    def __call__(self, x: Tensor, experts: Tensor, **fused: Any) -> Tensor:
+    def __call__(self, x: Tensor, experts: Tensor, **options: Any) -> Tensor:
         """Without the scales."""
         if self.order is not None:
             x = (x if x.ndim == 3 else x[:, None]).take_along_dim(self.order[experts].long(), 2)
         rounds = preferred().rounds_activations
-        return project_experts(x, self.weight, experts, self.bias, more=self.more, rounds=rounds, **fused)
+        return project_experts(x, self.weight, experts, self.bias, more=self.more, rounds=rounds, **options)
 
 
 @dataclass(frozen=True)
 class Experts:
     gate_up: list[Stack]  # two if their formats differ
-    gate: Gate
+    gate: Activation
     down: Stack
 
     @classmethod
     def load(cls, weights: WeightLoader, config: Config, count: int) -> Self:
         inner, outer = weights.checkpoint.size("moe_intermediate_size", "intermediate_size"), config.hidden_size
-        parts = {"gate_up_proj": 2 * inner} if weights.has("gate_up_proj") else {"gate_proj": inner, "up_proj": inner}
+        parts = first_matrices(config.gate, inner, is_joined=weights.has("gate_up_proj"))
         gate_up = load_stacks(weights, count, parts, outer)
         (down,) = load_stacks(weights, count, {"down_proj": outer}, inner)
         return cls(gate_up, config.gate, down)
@@ -103,12 +102,13 @@ class Experts:
     ) -> Tensor:
         """They are routed early if another op has come since `experts` was written."""
         grouping: Tensors = {}
-        gate = self.gate if len(self.gate_up) == 1 and self.gate_up[0].is_plain else None
+        gate = fused(self.gate) if len(self.gate_up) == 1 and self.gate_up[0].is_plain else None
         halves = [
             self._project(x, stack, experts, gate=gate, grouping=grouping, is_routed_early=is_routed_early)
             for stack in self.gate_up
         ]
-        inner = halves[0] if gate else gated(torch.cat(halves, 2), self.gate).to(x.dtype)
+        inner = torch.cat(halves, 2) if halves[1:] else halves[0]
+        inner = inner if gate else activate(inner, self.gate).to(x.dtype)
         if self.down.scales is not None:
             products = self._project(inner, self.down, experts, grouping=grouping)
             terms = products if shared is None else torch.cat([products, shared[:, None]], 1)
@@ -117,10 +117,10 @@ class Experts:
         mixing = {"routing_weights": routing_weights, "shared": shared, "residual": residual}
         return self.down(inner, experts, **mixing, grouping=grouping)
 
-    def _project(self, x: Tensor, stack: Stack, experts: Tensor, **fused: Any) -> Tensor:
+    def _project(self, x: Tensor, stack: Stack, experts: Tensor, **options: Any) -> Tensor:
         if stack.scales is None:
-            return stack(x, experts, **fused)
-        sums = stack._replace(bias=None)(x, experts, **fused) * stack.scales[experts]
+            return stack(x, experts, **options)
+        sums = stack._replace(bias=None)(x, experts, **options) * stack.scales[experts]
         return sums if stack.bias is None else sums + stack.bias[experts] * (experts >= 0)[..., None]
 
 

@@ -65,11 +65,8 @@ class GatedDelta:
             by_key_head=[heads.key_size] * 2 + [ratio * heads.value_size] * 2,
         )  # fmt: skip
         gates = _projection(weights, config, "ba", {"b": count, "a": count}, by_key_head=[ratio, ratio])
-        taps = weights.tensor("conv1d.weight", channels, heads.width, dtype=torch.float32).T.contiguous()
-        if weights.has("decay_rate"):
-            rate = weights.tensor("decay_rate", count, dtype=torch.float32)
-        else:
-            rate = -weights.tensor("A_log", count, dtype=torch.float32).exp()
+        taps = load_taps(weights, "conv1d.weight", channels, heads.width)
+        rate = load_decay_rate(weights, count)
         bias = weights.tensor("dt_bias", count, dtype=torch.float32)
         norm = RmsNorm(weights.vector({"norm.weight": heads.value_size}), config.epsilon)
         output = Linear.load(weights, {"out_proj": config.hidden_size}, heads.values)
@@ -96,6 +93,18 @@ class GatedDelta:
         rule = partial(layer_recurrence, DELTA, inputs, state, cycles_heads=heads.cycled)
         out = batch.recur(rule).flatten(0, 1)
         return self.output(self.norm.apply(out, gate=z.view(out.shape)).flatten(1), residual=residual)
+
+
+def load_taps(weights: WeightLoader, name: str, channels: int, width: int) -> Tensor:
+    """As `convolve` takes them."""
+    return weights.tensor(name, channels, width, dtype=torch.float32).T.contiguous()
+
+
+def load_decay_rate(weights: WeightLoader, heads: int) -> Tensor:
+    """A GGUF file holds it, and safetensors the logarithm of its size."""
+    if weights.has("decay_rate"):
+        return weights.tensor("decay_rate", heads, dtype=torch.float32)
+    return -weights.tensor("A_log", heads, dtype=torch.float32).exp()
 
 
 def _projection(

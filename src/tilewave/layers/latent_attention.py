@@ -90,8 +90,11 @@ class LatentAttention:
         k = self._joined(self.latent_norm.apply(latent)[:, None], k_rotated[:, None], batch, cache)
         write_kv(k, None, cache.k, None, batch.pages.slots)
         q = self._joined(self._by_head(q_plain, self.k_up, batch), q_rotated, batch, cache)
-        out = attend(q, batch, cache, scale=heads.scale)
+        out = self.attend(q, batch, cache)
         return self.output(self._by_head(out, self.v_up, batch).flatten(1), residual=residual)
+
+    def attend(self, q: Tensor, batch: Batch, cache: Cache) -> Tensor:
+        return attend(q, batch, cache, scale=self.heads.scale)
 
     def _joined(self, latent: Tensor, unrotated: Tensor, batch: Batch, cache: Cache) -> Tensor:
         rotary = self.heads.rotary

@@ -1,4 +1,4 @@
-"""The gated feed-forward network."""
+"""The feed-forward network."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -6,23 +6,26 @@ from typing import Self
 from torch import Tensor
 
 from tilewave.checkpoints.weights import WeightLoader
+from tilewave.layers.activations import Activation, activate, first_matrices, fused
 from tilewave.layers.config import Config
 from tilewave.layers.linear import Linear
 from tilewave.layers.norm import Normed
-from tilewave.ops.linear.problem import Gate
 
 
 @dataclass(frozen=True)
 class Mlp:
     gate_up: Linear
-    gate: Gate
+    gate: Activation
     down: Linear
 
     @classmethod
     def load(cls, weights: WeightLoader, config: Config, size: int | None = None) -> Self:
         inner, outer = size or weights.checkpoint.size("intermediate_size"), config.hidden_size
-        gate_up = Linear.load(weights, {"gate_proj": inner, "up_proj": inner}, outer)
+        gate_up = Linear.load(
+            weights, first_matrices(config.gate, inner, is_joined=weights.has("gate_up_proj.weight")), outer
+        )
         return cls(gate_up, config.gate, Linear.load(weights, {"down_proj": outer}, inner))
 
     def __call__(self, x: Tensor | Normed, residual: Tensor | None = None) -> Tensor:
-        return self.down(self.gate_up(x, gate=self.gate), residual=residual)
+        inner = self.gate_up(x, gate=(gate := fused(self.gate)))
+        return self.down(inner if gate else activate(inner, self.gate), residual=residual)

@@ -9,8 +9,9 @@ from tilewave.layers.config import Config, read_rotary, rope_settings
 from tilewave.layers.decoder import Block, Decoder
 from tilewave.layers.experts import Mixture, read_routing
 from tilewave.layers.latent_attention import LatentAttention, LatentHeads
+from tilewave.ops.route import Routing
 
-_GGUF_NAMES = {
+GGUF_NAMES = {
     "attn_q_a": "self_attn.q_a_proj",
     "attn_q_a_norm": "self_attn.q_a_layernorm",
     "attn_q_b": "self_attn.q_b_proj",
@@ -25,10 +26,10 @@ _SOFTMAX, _SIGMOID = 1, 2  # GGUF's `expert_gating_func`
 
 def build(weights: WeightLoader) -> Decoder:
     checkpoint = weights.checkpoint
-    weights.rename(gguf=_GGUF_NAMES)
+    weights.rename(gguf=GGUF_NAMES)
     is_v3 = checkpoint.get("model_type") in ("deepseek_v3", "glm4_moe_lite")
     checkpoint.assumed = {"norm_topk_prob": is_v3}
-    config, heads = Config.read(checkpoint), _heads(checkpoint)
+    config, heads = Config.read(checkpoint), latent_heads(checkpoint)
     is_glm_flash = config.layers in (47, 48) and config.vocab_size == 154880  # whose first GGUF files name no function
 
     def block(layer: WeightLoader, index: int) -> Block:
@@ -38,7 +39,7 @@ def build(weights: WeightLoader) -> Decoder:
     return Decoder.load(weights, config, block)
 
 
-def _heads(checkpoint: Checkpoint) -> LatentHeads:
+def latent_heads(checkpoint: Checkpoint) -> LatentHeads:
     size = checkpoint.size
     rotated = size("qk_rope_head_dim", "rope.dimension_count")
     if checkpoint.is_gguf:
@@ -62,17 +63,25 @@ def _heads(checkpoint: Checkpoint) -> LatentHeads:
 
 
 def mixture(layer: WeightLoader, config: Config, index: int, *, sigmoid: bool) -> Mixture | None:
-    """None for a dense layer. `sigmoid` is the scoring function, unless a GGUF file names one."""
+    """None for a dense layer."""
     checkpoint = layer.checkpoint
-    size = checkpoint.size
+    size, routing = checkpoint.size, grouped_routing(checkpoint, sigmoid=sigmoid)
     with checkpoint.reading_settings():
         is_dense = index < size("first_k_dense_replace", "leading_dense_block_count", default=0)
         if kinds := checkpoint.get("mlp_layer_types"):
             is_dense = index < config.layers and kinds[index] == "dense"
+    shared_size = size("n_shared_experts", "expert_shared_count", default=0) * size("moe_intermediate_size")
+    return None if is_dense else Mixture.load(layer / "mlp", config, routing, shared_size=shared_size)
+
+
+def grouped_routing(checkpoint: Checkpoint, *, sigmoid: bool) -> Routing:
+    """`sigmoid` is the scoring function, unless a GGUF file names one."""
+    size = checkpoint.size
+    with checkpoint.reading_settings():
         checkpoint.expect("expert_gating_func", _SOFTMAX, _SIGMOID)
         sigmoid = checkpoint.get("expert_gating_func", default=_SIGMOID if sigmoid else _SOFTMAX) == _SIGMOID
         in_groups = sigmoid or checkpoint.is_gguf or checkpoint.get("topk_method") == "group_limited_greedy"
-        routing = replace(
+        return replace(
             read_routing(checkpoint, renormalise=bool(checkpoint.get("norm_topk_prob", "expert_weights_norm"))),
             sigmoid=sigmoid,
             scale=checkpoint.factor("routed_scaling_factor", "expert_weights_scale", default=1.0),
@@ -80,5 +89,3 @@ def mixture(layer: WeightLoader, config: Config, index: int, *, sigmoid: bool) -
             chosen_groups=size("topk_group", "expert_group_used_count", default=1) if in_groups else 1,
             group_top=2 if sigmoid else 1,
         )
-    shared_size = size("n_shared_experts", "expert_shared_count", default=0) * size("moe_intermediate_size")
-    return None if is_dense else Mixture.load(layer / "mlp", config, routing, shared_size=shared_size)

@@ -24,7 +24,7 @@ from tilewave.runtime import memory
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 _STAGED_BYTES = 2**23
 _SCALE = " scale"
-_FREQUENCY_FACTORS = "rope_freqs.weight"
+_FREQUENCY_FACTORS = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
 _YARN = {"beta_fast": "beta_fast", "beta_slow": "beta_slow", "truncate": "truncate", "attn_factor": "attention_factor"}
 
 
@@ -109,7 +109,7 @@ class GgufCheckpoint(Checkpoint):
 
     @cached_property
     def tensors(self) -> dict[str, TensorInfo]:
-        weights = (name for name in self._entries if name != _FREQUENCY_FACTORS and not name.endswith(_SCALE))
+        weights = (name for name in self._entries if name not in _FREQUENCY_FACTORS and not name.endswith(_SCALE))
         return {name: TensorInfo(self._entries[name].shape, self._entries[name].format) for name in weights}
 
     def scale(self, name: str) -> torch.Tensor | None:
@@ -171,11 +171,13 @@ class GgufCheckpoint(Checkpoint):
                 del given["attention_factor"]
             fields = yarn_fields({**gguf.yarn, **given}, original, stretch)
         fields["attn_factor"] *= self.key("rope.scaling.attn_factor", 1.0)
-        if factors := self._entries.get(_FREQUENCY_FACTORS):
-            if factors.size > 2**16:
-                raise ValueError(f"{_FREQUENCY_FACTORS} has shape {factors.shape}; it must hold one factor a pair")
-            fields["freq_factors"] = self.read(_FREQUENCY_FACTORS, torch.device("cpu")).dequantize().tolist()
         dims, base = self.key("rope.dimension_count", head_size), self.key("rope.freq_base", gguf.base)
+        always, short, long = _FREQUENCY_FACTORS
+        name = always if always in self._entries else long if length > original else short
+        if factors := self._entries.get(name):
+            if factors.size > 2**16:
+                raise ValueError(f"{name} has shape {factors.shape}; it must hold one factor a pair")
+            fields["freq_factors"] = self.read(name, torch.device("cpu")).dequantize().tolist()[: dims // 2]
         return Rope(dims, mode=gguf.mode, base=base, **fields)
 
 

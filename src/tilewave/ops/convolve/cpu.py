@@ -16,7 +16,7 @@ def plan(problem: Convolution) -> CpuPlan:
     settings, sequences = problem.settings, Sequences.of(problem.sequences)
     size = settings.head_size if settings.unit_heads else _CHANNELS
     runs = ceil_div(problem.x.shape[2], size)
-    arrays = problem.x, problem.weight, problem.state, problem.out
+    arrays = problem.x, problem.weight, problem.bias, problem.state, problem.out
     arguments = sequences, runs, Fixed(size), settings.unit_heads, bool(settings.silu), *arrays
     return CpuPlan([Task(convolve, sequences.visited * runs, arguments)])
 
@@ -30,6 +30,7 @@ def convolve(
     silu: bool,
     x: Array,
     weight: Array,
+    bias: Array | None,
     state: Array,
     out: Array,
 ) -> None:
@@ -52,7 +53,7 @@ def convolve(
 
     for token in each(sequence.first, sequence.end):
         for lanes in vectors(count):
-            total = Variable(maths.zeros())
+            total = Variable(bias[lanes + start] if bias else maths.zeros())
             for tap in each(0, remembered + 1):
                 earlier = history(token - remembered + tap, lanes + start)
                 total.value = ir.fma(earlier, weight[tap, lanes + start], total.value)

@@ -14,6 +14,7 @@ def run(problem: Convolution, tensors: Tensors) -> None:
     for place, slot, kept in problem.sequences.each(tensors):
         history = torch.cat([state[slot], x[place]], 1)
         length = x[place].shape[1]
+        values[place] += tensors.get("bias", 0)
         for tap, factors in enumerate(weight):
             values[place].addcmul_(history[:, tap : tap + length], factors)
         state[slot] = history[:, min(kept, length) :][:, : len(weight) - 1]

@@ -23,7 +23,17 @@ def plan(problem: Convolution, target: Target) -> Plan:
     sizes = (settings.unit_heads, settings.silu, channels, width, chunk, size, power_of_two(size), target.has_pdl)
     grid = (most_chunks(problem.sequences, chunk), ceil_div(channels, size))
     resident = 3 if target.capability >= 100 else 4  # on Blackwell, the 128 registers that four leave are too few
-    return Plan([Launch("convolve", convolve, grid, (*operands, batch, *sizes), options(target, 4, 1, resident))])
+    return Plan(
+        [
+            Launch(
+                "convolve",
+                convolve,
+                grid,
+                (*operands, problem.bias and rows(problem.bias.unsqueeze(0)), batch, *sizes),
+                options(target, 4, 1, resident),
+            )
+        ]
+    )
 
 
 @triton.jit
@@ -46,6 +56,7 @@ def convolve(
     weight: Rows,
     state: Rows,
     out: Rows,
+    bias: Rows,
     batch: Sequences,
     unit_heads: tl.tensor,
     SILU: tl.constexpr,
@@ -66,6 +77,8 @@ def convolve(
     for tap in tl.static_range(WIDTH):
         taps = taps + (load_floats(weight, (tl.full([1], tap, tl.int32),), None, channels, end),)
         values += _old(state, slot, exists, start + steps + (tap + 1 - WIDTH), span, WIDTH) * taps[tap]
+    if bias is not None:
+        values += load_floats(bias, (tl.zeros([1], tl.int32),), None, channels, end)
     pdl_wait(USE_PDL)  # all that was read while x was still being made
     if exists & (start < length):
         for tap in tl.static_range(WIDTH):

@@ -23,6 +23,7 @@ class Settings(NamedTuple):
 class Convolution:
     x: TensorSpec
     weight: TensorSpec
+    bias: TensorSpec | None
     state: TensorSpec
     sequences: SequencesSpec
     settings: Settings
@@ -38,4 +39,5 @@ def check(buffers: TensorSpecs, settings: Settings) -> Convolution:
     weight = buffers["weight"].expect(FLOATS, "width", x.shape[2])
     state = buffers["state"].expect([torch.float32], "slots", weight.shape[0] - 1, x.shape[2])
     sequences = SequencesSpec.check(x, buffers)
-    return Convolution(x, weight, state, sequences, settings, TensorSpec.new("out", x.shape, x.dtype))
+    bias = buffers["bias"].expect(FLOATS, x.shape[2]) if "bias" in buffers else None
+    return Convolution(x, weight, bias, state, sequences, settings, TensorSpec.new("out", x.shape, x.dtype))

@@ -20,6 +20,7 @@ _FORMULAS: dict[Formula, Callable[..., Value]] = {
     "div": lambda a, b: a / b,
     "lerp": lambda a, b, weight: ir.fma(b - a, weight, a),
     "relu": lambda x: ir.maximum(0.0, x),
+    "clamp": ir.clamp,
     "exp": maths.exp,
     "sigmoid": maths.sigmoid,
     "tanh": maths.tanh,

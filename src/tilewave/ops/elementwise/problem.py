@@ -7,7 +7,7 @@ from tilewave.runtime.dispatch import TensorSpecs
 from tilewave.runtime.tensor_spec import FLOATS, TensorSpec
 
 # With PyTorch's names and operands. `add` and `sub` have a third, by which the second is multiplied.
-Formula = Literal["copy", "add", "sub", "mul", "div", "lerp", "exp", "sigmoid", "tanh", "silu", "gelu", "relu"]
+Formula = Literal["copy", "add", "sub", "mul", "div", "lerp", "exp", "sigmoid", "tanh", "silu", "gelu", "relu", "clamp"]
 
 
 @dataclass(frozen=True)

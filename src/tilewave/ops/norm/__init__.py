@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from tilewave.ops.norm import eager
-from tilewave.ops.norm.problem import check
+from tilewave.ops.norm.problem import Gating, Settings, check
 from tilewave.runtime.backends import Backend, Llvm, Torch, Triton
 from tilewave.runtime.dispatch import Op
 
@@ -17,20 +17,26 @@ def rms_norm(
     epsilon: float | None,
     *,
     gate: Tensor | None = None,
-    sigmoid: bool = False,
+    gating: Gating = "silu",
+    gates_first: bool = False,
     residual: Tensor | None = None,
     scale: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """(the norm of x [T, D] or [T, heads, D], times `weight` and the SiLU of `gate`, plus `residual`) times `scale`.
+    """(the norm of x [T, D] or [T, heads, D], times `weight` and the activated `gate`, plus `residual`) times `scale`.
 
-    With `sigmoid`, the gate takes that in place of SiLU. With no `epsilon`, x is left as it is.
+    `weight` is [D] or [heads, D]. With `gates_first`, the gate acts before the norm. No `epsilon` means no norm.
     """
     optional = {"weight": weight, "gate": gate, "residual": residual, "scale": scale}
     tensors = {"x": x} | {name: tensor for name, tensor in optional.items() if tensor is not None}
-    return _RMS_NORM(tensors, (epsilon, sigmoid), backend)["out"]
+    return _RMS_NORM(tensors, Settings(epsilon, gating, gates_first), backend)["out"]
 
 
 def times_sigmoid(x: Tensor, gate: Tensor) -> Tensor:
     """In one launch, which overlaps its neighbours' as PyTorch's cannot."""
-    return rms_norm(x, None, None, gate=gate, sigmoid=True)
+    return rms_norm(x, None, None, gate=gate, gating="sigmoid")
+
+
+def squared_relu(x: Tensor) -> Tensor:
+    """In one launch too."""
+    return rms_norm(x, None, None, gate=x, gating="relu")

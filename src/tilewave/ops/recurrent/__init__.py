@@ -7,6 +7,7 @@ With `cu_seqlens` [N + 1], B is 1, and N sequences are packed along T. With `sta
 `state[state_slots[n]]`, in place, and -1 skips it.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tilewave.ops.recurrent import eager
-from tilewave.ops.recurrent.problem import DELTA, RULES, Settings, check, check_values
+from tilewave.ops.recurrent.problem import DELTA, MAMBA2, RULES, Settings, check, check_values
 from tilewave.runtime.aliasing import apart_from
 from tilewave.runtime.backends import Backend, Llvm, Torch, Triton
 from tilewave.runtime.dispatch import Op
@@ -102,6 +103,31 @@ def gated_delta_rule(
     return _recur(DELTA, inputs, state, cu_seqlens, state_slots, state_out, scale, backend)
 
 
+def mamba2(
+    x: Tensor,
+    dt: Tensor,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor,
+    d: Tensor | None = None,
+    state: Tensor | None = None,
+    *,
+    dt_bias: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    state_slots: Tensor | None = None,
+    state_out: Tensor | None = None,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Each token does S = exp(a * dt) * S + outer(b, dt * x), and then out = c @ S + d * x.
+
+    x is [B, T, H, D] and dt [B, T, H]. b and c are [B, T, groups, N], and S [B, H, N, D]. a, d and `dt_bias` are [H].
+    With `dt_bias`, dt is first replaced by softplus(dt + dt_bias).
+    """
+    inputs = {"x": x, "dt": dt, "a": a, "b": b, "c": c}
+    inputs |= {name: vector for name, vector in (("d", d), ("dt_bias", dt_bias)) if vector is not None}
+    return _recur(MAMBA2, inputs, state, cu_seqlens, state_slots, state_out, 1.0, backend)
+
+
 def layer_recurrence(
     rule: str,
     inputs: Tensors,
@@ -143,13 +169,13 @@ def _recur(
     return results["out"], results["state_out"]
 
 
-def _allocate(k: Tensor, v: Tensor, cu_seqlens: Tensor | None, **others: Any) -> tuple[Tensor, Tensor]:
-    first = others["q" if "q" in others else "r"]
+def _allocate(rule: str, cu_seqlens: Tensor | None, **inputs: Any) -> tuple[Tensor, Tensor]:
+    q, k, v = (inputs[name] for name in RULES[rule].inputs[:3])
     count = k.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
-    return first.new_empty(v.shape), first.new_empty(count, v.shape[2], k.shape[3], v.shape[3], dtype=torch.float32)
+    return q.new_empty(v.shape), q.new_empty(count, v.shape[2], k.shape[3], v.shape[3], dtype=torch.float32)
 
 
 _COMPILED = {
-    function.__name__: Compiled(function, ("out", "state_out"), _allocate)
-    for function in (gated_linear_attention, rwkv6, rwkv7, gated_delta_rule)
+    function.__name__: Compiled(function, ("out", "state_out"), partial(_allocate, function.__name__))
+    for function in (gated_linear_attention, rwkv6, rwkv7, gated_delta_rule, mamba2)
 }

@@ -14,7 +14,7 @@ from tilewave.ops import recurrent
 from tilewave.ops.attention.cases import LIMITS
 from tilewave.ops.case import Random, Trial, nmse
 from tilewave.ops.recurrent import reference
-from tilewave.ops.recurrent.problem import DELTA, RULES
+from tilewave.ops.recurrent.problem import DELTA, MAMBA2, RULES
 from tilewave.runtime.tensor_spec import type_name
 
 
@@ -27,7 +27,7 @@ class RecurrenceCase:
     strided: bool = False  # no tensor's last axis is contiguous, and the decay is float32
     lengths: tuple[int, ...] = ()  # of packed sequences, in place of the shape's batch and tokens
     slots: tuple[int, ...] = ()
-    values: tuple[int, int] | None = None  # the delta rule's value heads and their size, if they differ
+    values: tuple[int, int] | None = None  # the value heads and their size, if they differ
     kept: tuple[int, ...] = ()  # of each packed sequence's tokens, by its state
 
     @property
@@ -48,7 +48,7 @@ class RecurrenceCase:
     @property
     def bytes_moved(self) -> int:
         batch, _, heads, size = self._value_shape
-        like_keys = 2 if self.op == DELTA else len(RULES[self.op]) - 1
+        like_keys = 2 if RULES[self.op].decays_by_head else len(RULES[self.op].inputs) - 1
         elements = like_keys * prod(self.shape) + 2 * prod(self._value_shape)
         return 8 * batch * heads * size * self.shape[3] + elements * self.dtype.itemsize
 
@@ -64,7 +64,7 @@ class RecurrenceCase:
         start = random.normal(count, heads, self.shape[3], size) * (self.state != "absent")
         kwargs = inputs | ({} if self.state == "absent" else {"state": start.clone()})
         if self.strided:
-            kwargs = {name: tensor.mT.contiguous().mT for name, tensor in kwargs.items()}
+            kwargs = {name: x.mT.contiguous().mT if x.ndim > 1 else x for name, x in kwargs.items()}
         if self.state == "in place":
             kwargs["state_out"] = kwargs["state"]
         if self.lengths:
@@ -72,7 +72,7 @@ class RecurrenceCase:
         if self.slots:
             kwargs["state_slots"] = random.indices(self.slots, torch.int64)
         # The chunked form multiplies in 16 bits. Otherwise the state is as exact as float32.
-        rounds = self.op == DELTA and self._value_shape[1] >= 16
+        rounds = RULES[self.op].decays_by_head and self._value_shape[1] >= 16
         state_limit = LIMITS[self.dtype if rounds else torch.float32]
 
         def error(result: Any) -> float:
@@ -97,10 +97,15 @@ class RecurrenceCase:
     def _inputs(self, random: Random) -> dict[str, Tensor]:
         """As the models make them, which keeps the state from growing."""
         values = self._value_shape
-        shapes = {"v": values, "log_decay": values[:3], "beta": values[:3]}
+        shapes = {"v": values, "x": values} | dict.fromkeys(("log_decay", "beta", "dt"), values[:3])
         keys = (*values[:2], *self.shape[2:])
-        inputs = {name: random.normal(*shapes.get(name, keys), dtype=self.dtype) for name in RULES[self.op]}
+        inputs = {name: random.normal(*shapes.get(name, keys), dtype=self.dtype) for name in RULES[self.op].inputs}
         decay_type = torch.float32 if self.strided else self.dtype
+        if self.op == MAMBA2:
+            inputs["a"] = -random.normal(values[2]).exp()
+            if self.state == "absent":  # with nothing optional
+                return inputs | {"dt": (inputs["dt"] - 3).exp()}
+            return inputs | {"d": random.normal(values[2]), "dt_bias": random.normal(values[2]) - 3}
         if self.op == DELTA:
             inputs |= {name: normalize(inputs[name] + 0.5, dim=-1) for name in ("q", "k")}  # so that keys overlap
             inputs["log_decay"] = logsigmoid(2 * inputs["log_decay"] + 5).to(decay_type)
@@ -120,10 +125,10 @@ class RecurrenceCase:
         axis, sizes = (1, list(self.lengths)) if self.lengths else (0, [1] * self.shape[0])
         states, outs = start.double(), []
         for sequence, slot in enumerate(self.slots or range(len(sizes))):
-            part = {name: x if name == "u" else x.split(sizes, axis)[sequence] for name, x in inputs.items()}
+            part = {name: x if x.ndim < 3 else x.split(sizes, axis)[sequence] for name, x in inputs.items()}
             out, state = reference.recur(self.op, part, start[slot, None], scale)
             if self.kept:
-                kept = {name: x[:, : self.kept[sequence]] for name, x in part.items()}
+                kept = {name: x if x.ndim < 3 else x[:, : self.kept[sequence]] for name, x in part.items()}
                 state = reference.recur(self.op, kept, start[slot, None], scale)[1]
             outs.append(out * (slot >= 0))
             if slot >= 0:
@@ -141,13 +146,15 @@ def conformance() -> Iterator[RecurrenceCase]:
         yield replace(base, lengths=(3, 0, 1, 4))
         yield replace(base, lengths=(3, 2, 0, 1), slots=(2, -1, 3, 0))
         yield replace(base, shape=(3, 1, 2, 64), slots=(4, -1, 1))
-    delta = RecurrenceCase(DELTA, (2, 5, 2, 32), values=(6, 40))
-    yield delta
-    for base in (delta, RecurrenceCase("rwkv7")):
-        yield replace(base, lengths=(4, 4, 3, 2), slots=(2, 0, -1, 3), kept=(0, 2, 1, 2))
-    for dtype in (torch.float16, torch.bfloat16):
-        yield replace(delta, shape=(2, 70, 2, 32), dtype=dtype, state="absent")
-        yield replace(delta, lengths=(33, 1, 0, 64, 20, 5), slots=(5, 0, 1, 3, -1, 2), dtype=dtype)
-    yield RecurrenceCase(DELTA, (1, 100, 1, 128), torch.float16, "in place")
-    yield RecurrenceCase(DELTA, (1, 40, 2, 41), torch.float16, strided=True)
-    yield RecurrenceCase(DELTA, (1, 40, 1, 256), torch.bfloat16, values=(1, 40))
+    with_drafts: dict[str, Any] = {"lengths": (4, 4, 3, 2), "slots": (2, 0, -1, 3), "kept": (0, 2, 1, 2)}
+    yield RecurrenceCase("rwkv7", **with_drafts)
+    for rule in (DELTA, MAMBA2):
+        grouped = RecurrenceCase(rule, (2, 5, 2, 32), values=(6, 40))
+        yield grouped
+        yield replace(grouped, **with_drafts)
+        for dtype in (torch.float16, torch.bfloat16):
+            yield replace(grouped, shape=(2, 70, 2, 32), dtype=dtype, state="absent")
+            yield replace(grouped, lengths=(33, 1, 0, 64, 20, 5), slots=(5, 0, 1, 3, -1, 2), dtype=dtype)
+        yield RecurrenceCase(rule, (1, 100, 1, 128), torch.float16, "in place")
+        yield RecurrenceCase(rule, (1, 40, 2, 41), torch.float16, strided=True)
+        yield RecurrenceCase(rule, (1, 40, 1, 256), torch.bfloat16, values=(1, 40))

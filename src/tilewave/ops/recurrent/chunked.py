@@ -1,8 +1,9 @@
-"""The delta rule for prompts, a chunk of tokens at a time, on matrix instructions.
+"""Prompts a chunk of tokens at a time, on matrix instructions, for the rules with one decay for a head.
 
-In a chunk, let D[i, j] be the decay from token j to token i, and d[i] that from the chunk's start. What the tokens
-write is U, where (I + beta * strictly lower(D * K Kᵀ)) U = beta * (V - d * K S). That matrix does not depend on the
-state S, so `invert_chunks` solves it for all chunks at once. Only `recur_chunks` goes from one chunk to the next.
+In a chunk, let D[i, j] be the decay from token j to token i, and d[i] that from the chunk's start. In Mamba-2 the
+tokens write U = beta * V. In the delta rule, (I + beta * strictly lower(D * K Kᵀ)) U = beta * (V - d * K S). That
+matrix does not depend on the state S, so `invert_chunks` solves it for all chunks at once. Only `recur_chunks` goes
+from one chunk to the next.
 """
 
 import torch
@@ -18,11 +19,12 @@ from tilewave.ops.recurrent.operands import (
     decode_gates,
     key_head,
     load_gates,
+    load_skip,
     load_state,
     operands,
     store_state,
 )
-from tilewave.ops.recurrent.problem import DELTA, Recurrence
+from tilewave.ops.recurrent.problem import Recurrence
 from tilewave.runtime.launch import Launch, Plan, ceil_div, options
 from tilewave.runtime.tensor_spec import TensorSpec
 from tilewave.target import Target
@@ -37,7 +39,13 @@ def serves(problem: Recurrence, target: Target) -> bool:
     is_half = q.dtype.itemsize == 2 and q.dtype == k.dtype
     is_long = problem.sequences.tokens >= 16 + (problem.sequences.count if problem.sequences.cu_seqlens else 0)
     is_whole = problem.sequences.kept is None
-    return problem.rule == DELTA and is_half and is_long and is_whole and 16 <= k.shape[3] <= _registers_for(target) * 2
+    return (
+        problem.rule.decays_by_head
+        and is_half
+        and is_long
+        and is_whole
+        and 16 <= k.shape[3] <= _registers_for(target) * 2
+    )
 
 
 def _registers_for(target: Target) -> int:
@@ -51,12 +59,15 @@ def plan(problem: Recurrence, target: Target) -> Plan:
     inverse, scores = (
         TensorSpec.new(name, (*out.shape[:3], CHUNK.value), torch.float16) for name in ("inverse", "scores")
     )
-    arguments = (given, rows(inverse), rows(scores), target.has_pdl)
     warps = 4 if given.keys.value <= _registers_for(target) else 8
     values = 32 if given.keys.value <= 128 else 16  # channels of one program; its state must fit in registers
     settings, detail = options(target, warps, resident=1), f"{CHUNK.value} tokens a chunk"
     chunks = most_chunks(problem.sequences, CHUNK.value) * heads
     parts = problem.sequences.count * heads * ceil_div(size, values)
+    if not problem.rule.corrects:
+        unsolved = (given, None, None, target.has_pdl, values)
+        return Plan([Launch("recur_chunks", recur_chunks, (parts,), unsolved, settings, detail, True)])
+    arguments = (given, rows(inverse), rows(scores), target.has_pdl)
     launches = [
         Launch("invert_chunks", invert_chunks, (chunks,), arguments, settings, detail, True),
         Launch("recur_chunks", recur_chunks, (parts,), (*arguments, values), settings, detail, True),
@@ -82,6 +93,13 @@ def _load_decays(given: Operands, token: tl.tuple, head: tl.tensor, valid: tl.te
 
 
 @triton.jit
+def _decays_between(log_decay: tl.tensor) -> tl.tensor:
+    """D, with zeros above the diagonal."""
+    steps = tl.arange(0, CHUNK)
+    return tl.where(steps[:, None] >= steps[None, :], tl.exp(log_decay[:, None] - log_decay[None, :]), 0.0)
+
+
+@triton.jit
 def invert_chunks(given: Operands, inverse_out: Rows, scores_out: Rows, USE_PDL: tl.constexpr) -> None:
     """For one chunk and head: the inverse times beta, and the scores lower(D * Q Kᵀ).
 
@@ -95,7 +113,7 @@ def invert_chunks(given: Operands, inverse_out: Rows, scores_out: Rows, USE_PDL:
         token, valid = (outer, first + start + steps), start + steps < length
         row, column = steps[:, None], steps[None, :]
         log_decay, beta = _load_decays(given, token, head, valid)
-        decay = tl.where(row >= column, tl.exp(log_decay[:, None] - log_decay[None, :]), 0.0)
+        decay = _decays_between(log_decay)
         k = _load_heads(given, 1, token, head, valid)
         scores = tl.dot(_load_heads(given, 0, token, head, valid), tl.trans(k)) * decay
         store_rows(scores_out, row_start(scores_out, token + (head,)), valid, steps, CHUNK, scores)
@@ -122,15 +140,27 @@ def recur_chunks(given: Operands, inverses: Rows, scores: Rows, USE_PDL: tl.cons
     for start in range(0, length, CHUNK):
         token, valid = (outer, first + start + steps), exists & (start + steps < length)
         place = token + (head,)
-        log_decay = _load_decays(given, token, head, valid)[0]
+        log_decay, beta = _load_decays(given, token, head, valid)
         decay, rounded = tl.exp(log_decay)[:, None], operand(state, dtype)
-        k = _load_heads(given, 1, token, head, valid)
-        missing = load_floats(given.inputs[2], place, valid, values, given.value_size) - decay * tl.dot(k, rounded)
-        inverse = operand(load_floats(inverses, place, valid, steps, CHUNK), dtype)
-        written = tl.dot(inverse, operand(missing, dtype))
+        k, v = (
+            _load_heads(given, 1, token, head, valid),
+            load_floats(given.inputs[2], place, valid, values, given.value_size),
+        )
+        if given.corrects:
+            missing = v - decay * tl.dot(k, rounded)
+            written = tl.dot(operand(load_floats(inverses, place, valid, steps, CHUNK), dtype), operand(missing, dtype))
+        else:
+            written = v * beta[:, None]
 
-        out = decay * tl.dot(_load_heads(given, 0, token, head, valid), rounded)
-        out = tl.dot(operand(load_floats(scores, place, valid, steps, CHUNK), dtype), operand(written, dtype), out)
+        q = _load_heads(given, 0, token, head, valid)
+        out = decay * tl.dot(q, rounded)
+        if given.corrects:
+            weights = load_floats(scores, place, valid, steps, CHUNK)
+        else:
+            weights = tl.dot(q, tl.trans(k)) * _decays_between(log_decay)
+        if given.skips:
+            out += load_skip(given, head) * v
+        out = tl.dot(operand(weights, dtype), operand(written, dtype), out)
         inside = start + steps < length
         store_rows(given.out, row_start(given.out, place), inside, values, given.value_size, out * given.scale)
 

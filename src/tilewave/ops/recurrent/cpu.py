@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tilewave.kernels.cpu import maths
 from tilewave.kernels.cpu.sequences import Sequences
-from tilewave.ops.recurrent.problem import DELTA, MAX_HEAD_SIZE, Recurrence
+from tilewave.ops.recurrent.problem import MAX_HEAD_SIZE, RULES, Recurrence, Rule
 from tilewave.runtime.cpu import ir
 from tilewave.runtime.cpu.arrays import Array, Lanes, local, unravel, vectors
 from tilewave.runtime.cpu.ir import Value, Variable, each, fma, when
@@ -31,11 +31,11 @@ class Extras(NamedTuple):
 def plan(problem: Recurrence) -> CpuPlan:
     out, state_out = problem.results
     states = [problem.state, state_out]
-    if problem.rule == "rwkv7":
+    if problem.rule.removes:
         states = [state and _transposed(state) for state in states]
     sequences, (heads, size) = Sequences.of(problem.sequences), out.shape[2:]
     extras = Extras(problem.u, problem.decay_rate, problem.decay_bias, problem.cycles_heads, float(problem.scale))
-    arguments = problem.rule, sequences, tuple(problem.inputs), extras, *states, out, size % _CHANNELS == 0
+    arguments = problem.name, sequences, tuple(problem.inputs), extras, *states, out, size % _CHANNELS == 0
     return CpuPlan([Task(recur, sequences.visited * heads * ceil_div(size, _CHANNELS), arguments)])
 
 
@@ -45,7 +45,7 @@ def _transposed(state: TensorSpec) -> TensorSpec:
 
 def recur(
     item: Value,
-    rule: str,
+    name: str,
     sequences: Sequences,
     inputs: tuple[Array, ...],
     extras: Extras,
@@ -74,17 +74,19 @@ def recur(
                 for key in each(0, keys):
                     state_out[sequence.slot, head, key, channels] = state[key, whole]
             with when(token < sequence.end):
-                result = _step(rule, [one[sequence.row, token] for one in inputs], extras, head, channels, state, keys)
+                result = _step(
+                    RULES[name], [one[sequence.row, token] for one in inputs], extras, head, channels, state, keys
+                )
                 out[sequence.row, token, head, channels] = result * extras.scale
 
 
 def _step(
-    rule: str, token: list[Array], extras: Extras, head: Value, channels: Lanes, state: Array, keys: Value
+    rule: Rule, token: list[Array], extras: Extras, head: Value, channels: Lanes, state: Array, keys: Value
 ) -> Value:
     """Change the state [key, value] by a token's inputs, each [heads, ...], and return its output."""
     queries, all_keys, values, decays, *others = token
     key_head, whole = head, Lanes(0, channels.width)
-    if rule == DELTA:
+    if rule.decays_by_head:
         key_heads = queries.shape[0]
         key_head = head % key_heads if extras.cycles_heads else head // (values.shape[0] // key_heads)
     q, k, v = queries[key_head], all_keys[key_head], values[head, channels]
@@ -95,21 +97,23 @@ def _step(
             total.value = fma(state[key, whole], by[key], total.value)
         return total.value
 
-    if rule == DELTA:
-        log_decay, beta = decays[head], others[0][head]
+    if rule.decays_by_head:
+        log_decay, beta = decays[head], token[-1][head]
+        if extras.decay_bias:
+            log_decay = maths.softplus(log_decay + extras.decay_bias[head])
         if extras.decay_rate:
-            log_decay = extras.decay_rate[head] * maths.softplus(log_decay + extras.decay_bias[head])
-            beta = maths.sigmoid(beta)
+            beta = maths.sigmoid(beta) if rule.corrects else log_decay
+            log_decay = log_decay * extras.decay_rate[head]
         decay = maths.exp(log_decay)
-        v = beta * (v - decay * recalled(k))
-    elif rule == "rwkv7":
+        v = beta * (v - decay * recalled(k) if rule.corrects else v)
+    elif rule.removes:
         removed = recalled(others[0][head])
     result = Variable(maths.zeros(channels.width))
     for key in each(0, keys):
         old, change = state[key, whole], v * k[key]
-        if rule == "rwkv7":
+        if rule.removes:
             change = fma(removed, others[1][head, key], change)
-        state[key, whole] = new = fma(old, decay if rule == DELTA else decays[head, key], change)
-        read = fma(change, extras.u[head, key], old) if rule == "rwkv6" else new
+        state[key, whole] = new = fma(old, decay if rule.decays_by_head else decays[head, key], change)
+        read = fma(change, extras.u[head, key], old) if rule.has_bonus else new
         result.value = fma(read, q[key], result.value)
-    return result.value
+    return fma(values[head, channels], extras.u[head], result.value) if rule.skips and extras.u else result.value

@@ -17,11 +17,12 @@ from tilewave.ops.recurrent.operands import (
     decode_gates,
     key_head,
     load_gates,
+    load_skip,
     load_state,
     operands,
     store_state,
 )
-from tilewave.ops.recurrent.problem import DELTA, Recurrence
+from tilewave.ops.recurrent.problem import Recurrence
 from tilewave.runtime.launch import Launch, Plan, ceil_div, options, power_of_two
 from tilewave.target import Target
 
@@ -33,7 +34,7 @@ def plan(problem: Recurrence, target: Target) -> Plan:
     heads, size = problem.results[0].shape[2:]
     keys = given.keys.value
     # One warp needs no barrier. Some rules sum each channel across it twice a token, and are quicker with fewer.
-    most = 64 if INTERPRETED else 8 if problem.rule in ("rwkv7", DELTA) or keys > 128 else 16
+    most = 64 if INTERPRETED else 8 if problem.rule.removes or problem.rule.corrects or keys > 128 else 16
     values = min(power_of_two(size), most)
     grid = (problem.sequences.count * heads * ceil_div(size, values),)
     settings, detail = options(target, warps=1, resident=8), f"{keys} keys x {values} values, 1 warp"
@@ -47,16 +48,18 @@ def _step(given: Operands, state: tl.tensor, stored: tl.tuple, head: tl.tensor, 
     """The state [key, value] after a token, and the token's output."""
     token = [decode(operand, tl.float32) for operand in stored]
     q, k, v = token[0][:, None], token[1][:, None], token[2][None, :]
-    if given.rule == "gated_delta_rule":
+    if given.decays_by_head:
         log_decay, beta = decode_gates(given, (token[3], token[4]), head)
         new = state * tl.exp(log_decay)
-        new += k * (beta * (v - tl.sum(k * new, 0)[None, :]))
-        return new, tl.sum(q * new, 0)
-    elif given.rule == "rwkv6":
+        if given.corrects:
+            v -= tl.sum(k * new, 0)[None, :]
+        new += k * (beta * v)
+        return new, tl.sum(q * new, 0) + u * token[2] if given.skips else tl.sum(q * new, 0)
+    elif given.has_bonus:
         return token[3][:, None] * state + k * v, tl.sum(q * (state + u[:, None] * k * v), 0)
     else:
         new = token[3][:, None] * state + k * v
-        if given.rule == "rwkv7":
+        if given.removes:
             new += token[5][:, None] * tl.sum(token[4][:, None] * state, 0)[None, :]
         return new, tl.sum(q * new, 0)
 
@@ -68,16 +71,15 @@ def _pointers(tensor: Rows, place: tl.tuple, channels: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_token(given: Operands, token: tl.tuple, head: tl.tensor, exists: tl.tensor, values: tl.tensor) -> tl.tuple:
-    GATED: tl.constexpr = given.rule == "gated_delta_rule"
     keys, stored = tl.arange(0, given.keys), ()
-    for index in tl.static_range(3 if GATED else len(given.inputs)):
+    for index in tl.static_range(3 if given.decays_by_head else len(given.inputs)):
         if index == 2:
             pointers, inside = _pointers(given.inputs[2], token + (head,), values), values < given.value_size
         else:
             pointers = _pointers(given.inputs[index], token + (key_head(given, head),), keys)
             inside = keys < given.key_size
         stored = stored + (tl.load(pointers, inside & exists, 0.0),)  # type: ignore[assignment]
-    if GATED:
+    if given.decays_by_head:
         stored = stored + load_gates(given, token + (head,), exists)
     return stored
 
@@ -93,8 +95,10 @@ def recur(given: Operands, VALUES: tl.constexpr, IS_STATE_READY: tl.constexpr, U
     state = load_state(given, slot, exists, head, values)
     pdl_wait(USE_PDL and IS_STATE_READY)  # the state is on its way while the inputs are still being made
     bonus = 0.0
-    if given.rule == "rwkv6":
+    if given.has_bonus:
         bonus = decode(tl.load(_pointers(given.u, (head,), keys), keys < given.key_size, 0.0), tl.float32)
+    if given.skips:
+        bonus = load_skip(given, head)
 
     kept = find_kept(given.batch, sequence, length)
     ahead = _load_token(given, (outer, first), head, exists & (length > 0), values)

@@ -23,10 +23,10 @@ _DEFAULTS: dict[str, Fields] = {
     "mixtral": {"rope_theta": 1e6},
     "glm4_moe": {"partial_rotary_factor": 0.5},
     **{name: {"partial_rotary_factor": 0.25} for name in ("qwen3_next", "qwen3_5", "qwen3_5_moe")},
-    **{name: {"rope_interleave": True} for name in ("deepseek_v2", "deepseek_v3", "glm4_moe_lite")},
+    **{name: {"rope_interleave": True} for name in ("deepseek_v2", "deepseek_v3", "glm4_moe_lite", "mistral4")},
     **{name: {"rope_interleave": True} for name in ("cohere", "cohere2", "glm", "glm4")},
 }
-_STILL = 1e30  # a frequency's divisor that keeps its pair from turning
+STILL = 1e30  # a frequency's divisor that keeps its pair from turning
 _INTERLEAVED_AXES = ("qwen3_vl", "qwen3_5", "qwen3_omni")
 _NUMBERS = (
     *("rope_theta", "factor", "attention_factor", "partial_rotary_factor", "original_max_position_embeddings"),
@@ -56,7 +56,7 @@ def _fields(config: Fields, seq_len: int, layer_type: str | None) -> Fields:
     head_size: Any = config.get("qk_rope_head_dim") or _own_head_size(config, layer_type) or config.get("head_dim")
     head_size = head_size or config["hidden_size"] // config["num_attention_heads"]
     share = rope.get("partial_rotary_factor", config.get("partial_rotary_factor", config.get("rotary_pct", 1.0)))
-    dims = int(head_size * share)
+    dims = config.get("qk_rope_head_dim") or int(head_size * share)
     base: Any = rope.get("rope_theta", config.get("rope_theta", config.get("rotary_emb_base", 10000.0)))
     fields = {"dims": dims, "base": base} | _pairing(config, rope)
 
@@ -65,7 +65,7 @@ def _fields(config: Fields, seq_len: int, layer_type: str | None) -> Fields:
     if kind in ("default", "mrope"):
         return fields
     if kind == "proportional":  # the whole head's frequencies, of which only the highest are used
-        factors = [1.0] * (dims // 2) + [_STILL] * (head_size // 2 - dims // 2)
+        factors = [1.0] * (dims // 2) + [STILL] * (head_size // 2 - dims // 2)
         return fields | {"dims": head_size, "freq_factors": factors, "freq_scale": 1 / rope.get("factor", 1.0)}
     if kind == "linear":
         return fields | {"freq_scale": 1 / rope["factor"]}
@@ -102,6 +102,8 @@ def _parameters(config: Fields, layer_type: str | None) -> Fields:
     per_layer = {key: value for key, value in rope.items() if isinstance(value, Mapping)}
     if not per_layer and "rope_local_base_freq" in config:  # Gemma 3's old spelling
         per_layer = {"full_attention": rope, "sliding_attention": {"rope_theta": config["rope_local_base_freq"]}}
+    if not per_layer and "partial_rotary_factors" in config:
+        per_layer = _listed_by_layer(config, rope)
     if per_layer:
         if layer_type not in per_layer:
             raise InvalidValueError(f"layer_type is {layer_type!r}; this config needs one of {', '.join(per_layer)}")
@@ -110,6 +112,18 @@ def _parameters(config: Fields, layer_type: str | None) -> Fields:
     for key in rope.keys() & _NUMBERS:
         number(f"config's RoPE {key}", rope[key])
     return rope
+
+
+def _listed_by_layer(config: Fields, scaling: Fields) -> Fields:
+    """Step's spelling, as the settings for each type of layer."""
+    kinds, bases, by_kind = config["layer_types"], config.get("rope_theta"), {}
+    bases = bases if isinstance(bases, list) else [bases] * len(kinds)
+    for kind, base, share in zip(kinds, bases, config["partial_rotary_factors"], strict=False):
+        own = scaling if kind in config.get("yarn_only_types", kinds) else {}
+        own = own | {"rope_theta": base, "partial_rotary_factor": share}
+        if by_kind.setdefault(kind, own) != own:
+            raise UnsupportedError(f"config has several rotary embeddings for its layers of type {kind!r}")
+    return by_kind
 
 
 def _pairing(config: Fields, rope: Fields) -> Fields:

@@ -70,6 +70,6 @@ def check(buffers: TensorSpecs, settings: tuple[Routing, float]) -> Route:
     routing_weights = TensorSpec.new(
         "routing_weights", (tokens, routing.chosen + weight.shape[0] - routing.experts), torch.float32
     )
-    norming = norm.check({"x": x, "weight": buffers["norm"]}, (epsilon, False)) if "norm" in buffers else None
+    norming = norm.check({"x": x, "weight": buffers["norm"]}, norm.Settings(epsilon)) if "norm" in buffers else None
     results = experts, routing_weights, *(norming.results if norming else ())
     return Route(x, weight, bias, preference, gains, routing, norming, results)

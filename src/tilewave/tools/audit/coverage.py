@@ -22,7 +22,7 @@ from tilewave.ops.merge.cases import MergeCase
 from tilewave.ops.norm.cases import NormCase
 from tilewave.ops.prepare.cases import NewTokens, PrepareCase
 from tilewave.ops.recurrent.cases import RecurrenceCase
-from tilewave.ops.recurrent.problem import DELTA, RULES
+from tilewave.ops.recurrent.problem import DELTA, MAMBA2, RULES
 from tilewave.ops.rope import Rope
 from tilewave.ops.rope.cases import RopeCase
 from tilewave.ops.route import Routing
@@ -106,6 +106,11 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "d128 bfloat16 slots", delta
     yield "d128 float16 packed", replace(delta, dtype=torch.float16, lengths=(8,) * 64)
     yield "d128 bfloat16 drafts", replace(delta, lengths=(4,) * 64, kept=(2,) * 64)
+    mamba = RecurrenceCase(MAMBA2, (64, 1, 8, 128), torch.bfloat16, slots=tuple(range(64)), values=(64, 64))
+    yield "d128/64 bfloat16 slots", mamba
+    yield "d128/64 bfloat16 packed", replace(mamba, lengths=(8,) * 64)
+    yield "bfloat16 bias", ConvolutionCase((512, 1), 6144, head_size=0, dtype=torch.bfloat16, biased=True)
+    yield "d512 bfloat16 gate first", NormCase((4, 8, 512), ("weight", "gate"), torch.bfloat16, gates_first=True)
     yield "d128 float16 decode", ConvolutionCase((1, 1), 8192, head_size=128)
     yield "d128 bfloat16 packed", ConvolutionCase((512, 1), 8192, head_size=128, dtype=torch.bfloat16)
     yield "2816 bfloat16", NormCase((4, 2816), ("weight", "residual", "scale"), torch.bfloat16)
