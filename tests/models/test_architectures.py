@@ -1,22 +1,15 @@
-"""A tiny model of each architecture against its logits from transformers. TILEWAVE_MODELS names a fuller set."""
+"""A tiny model of each architecture against its logits from transformers."""
 
-import os
 import warnings
-from pathlib import Path
 
-import numpy as np
 import pytest
-import torch
+from reference_models import FOLDERS, MODEL_FILES, error_in_a_batch, expected_of
 from support import DEVICE
-from tiny import engine_of, fed
 
 import tilewave as tw
 from tilewave.errors import IgnoredWarning
 from tilewave.ops.case import nmse
 
-ROOT = Path(os.environ.get("TILEWAVE_MODELS", Path(__file__).parent / "reference"))
-FURTHER = ("nemotron_h_moe", "granitehybrid", "lfm2moe", "minimax-m2", "phi3", "mistral4", "step35")
-FOLDERS = [*sorted(ROOT.iterdir()), *(ROOT.with_name("models-2") / name for name in FURTHER)]
 GGUF_FILES = [path for folder in FOLDERS for path in sorted(folder.glob("*.gguf"))]
 FILES = GGUF_FILES + [path for folder in FOLDERS for path in folder.glob("*.safetensors")]
 
@@ -27,17 +20,9 @@ def name_of(path):
 
 def loaded(path, **options):
     """The model, its tokens and their logits. Every tensor and setting must be used, or skipped knowingly."""
-    expected = np.load(path.parent / "expected.npz")
     with warnings.catch_warnings(action="error", category=IgnoredWarning):
         model = tw.load(path if path.suffix == ".gguf" else path.parent, **{"dtype": "float32"} | options)
-    key = "logits_gguf" if path.suffix == ".gguf" and "logits_gguf" in expected else "logits"
-    return model, expected["tokens"].tolist(), torch.from_numpy(expected[key])
-
-
-def short_logits(path):
-    """With LongRoPE, a sequence that begins with a short prompt has other logits, and they are known only so far."""
-    expected = np.load(path.parent / "expected.npz")
-    return torch.from_numpy(expected["logits_short"]) if "logits_short" in expected else None
+    return model, *expected_of(path)
 
 
 @pytest.mark.parametrize("path", FILES, ids=name_of)
@@ -50,17 +35,13 @@ def test_one_pass(path, backend):
 
 @pytest.mark.parametrize("path", FILES, ids=name_of)
 def test_token_by_token(path):
-    model, tokens, want = loaded(path, backend="torch")
-    want = want if (short := short_logits(path)) is None else short
-    assert nmse(fed(engine_of(model, step_tokens=16), [tokens[: len(want)]], prompts=[1])[0], want) < 1e-8
+    assert error_in_a_batch(loaded(path, backend="torch")[0], path, [None], [1], step_tokens=16) < 1e-8
 
 
 @pytest.mark.parametrize("path", GGUF_FILES, ids=name_of)
 def test_prompts_in_chunks_share_padded_steps_with_decoding(path, backend):
-    model, tokens, want = loaded(path, backend=backend)
-    got = fed(engine_of(model, step_tokens=32, pads=True), [tokens[:4], tokens[:58], tokens[:23]], prompts=[1, 56, 22])
-    short = want if (short := short_logits(path)) is None else short
-    assert max(nmse(own, (want if len(own) > len(short) else short)[: len(own)]) for own in got) < 1e-8
+    model = loaded(path, backend=backend)[0]
+    assert error_in_a_batch(model, path, [4, 58, 23], [1, 56, 22], step_tokens=32, pads=True) < 1e-8
 
 
 @pytest.mark.parametrize(("format", "limit"), [("q8_0", 2e-3), ("q4_0", 0.3)])
@@ -75,5 +56,18 @@ def test_a_quantized_cache_stays_close(path, format, limit):
 @pytest.mark.parametrize("path", GGUF_FILES, ids=name_of)
 def test_in_16_bits(path, dtype, limit):
     model, tokens, want = loaded(path, dtype=dtype)
-    got = fed(engine_of(model, step_tokens=32), [tokens, tokens], prompts=[1 if short_logits(path) is None else 40, 70])
-    assert max(nmse(own, want) for own in [model.logits(tokens), *got]) < limit
+    assert nmse(model.logits(tokens), want) < limit
+    assert error_in_a_batch(model, path, [None, None], [1, 70], step_tokens=32) < limit
+
+
+@pytest.mark.parametrize("path", MODEL_FILES, ids=name_of)
+def test_drafts_and_the_prefix_cache_change_no_token(path):
+    plain, tokens, _ = loaded(path, draft=None, prefix_cache=False)
+    model = loaded(path, draft_tokens=3)[0]
+    first, drafted = [*range(64), *tokens[:9], *range(63, -1, -1)], 0
+    for _ in range(2):
+        reply = model.generate(first, max_new_tokens=12)
+        assert reply == plain.generate(first, max_new_tokens=12)
+        first, drafted = [*first, *map(int, reply.split()), *first[-20:]], drafted + model.statistics.drafted_tokens
+    assert model.statistics.cached_tokens > 0
+    assert drafted > 0

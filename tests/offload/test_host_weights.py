@@ -1,14 +1,11 @@
 """Weights in host memory change no logit. With no GPU, the CPU plays its part too, on Triton's or PyTorch's kernels."""
 
 import gc
-import os
 import threading
 from dataclasses import replace
-from pathlib import Path
 
-import numpy as np
 import pytest
-import torch
+from reference_models import MODEL_FILES, ROOT, error_in_a_batch, expected_of
 from support import DEVICE
 from tiny import engine_of, fed
 
@@ -21,8 +18,6 @@ from tilewave.offload.placement import Needs, Placement
 from tilewave.ops.case import nmse
 from tilewave.runtime.pinned import Word
 
-ROOT = Path(os.environ.get("TILEWAVE_MODELS", Path(__file__).parents[1] / "models/reference"))
-FILES = sorted(ROOT.glob("*/model.gguf"))
 GPT_OSS = ROOT / "gpt-oss/model.gguf"
 PLACEMENTS = {
     "experts": Placement(0, 99),
@@ -47,20 +42,14 @@ def placed(monkeypatch):
     return load
 
 
-def expected_of(path):
-    expected = np.load(path.parent / "expected.npz")
-    return expected["tokens"].tolist(), torch.from_numpy(expected["logits"])
-
-
 def assert_matches(model, path, limit=1e-8):
     tokens, want = expected_of(path)
     assert nmse(model.logits(tokens), want) < limit
-    got = fed(engine_of(model, step_tokens=32), [tokens[:12], tokens[:58], tokens[:23]], prompts=[1, 50, 20])
-    assert max(nmse(own, want[: len(own)]) for own in got) < limit
+    assert error_in_a_batch(model, path, [12, 58, 23], [1, 50, 20], step_tokens=32) < limit
 
 
 @pytest.mark.parametrize("name", PLACEMENTS)
-@pytest.mark.parametrize("path", FILES, ids=lambda path: path.parent.name)
+@pytest.mark.parametrize("path", MODEL_FILES, ids=lambda path: path.parent.name)
 def test_every_placement(path, name, placed):
     model = placed(path, PLACEMENTS[name])
     assert_matches(model, path)

@@ -1,13 +1,9 @@
 """A model in stages gives the same logits and tokens: on one device twice, and on a GPU and the CPU."""
 
-import os
-from pathlib import Path
-
-import numpy as np
 import pytest
 import torch
+from reference_models import MODEL_FILES, ROOT, error_in_a_batch, expected_of
 from support import DEVICE
-from tiny import engine_of, fed
 
 import tilewave as tw
 from tilewave import checkpoints
@@ -20,7 +16,6 @@ from tilewave.offload import splitting
 from tilewave.offload.placement import Needs, Placement
 from tilewave.ops.case import nmse
 
-ROOT = Path(os.environ.get("TILEWAVE_MODELS", Path(__file__).parents[1] / "models/reference"))
 CPU, GPUS, GIB = torch.device("cpu"), [torch.device("cuda", index) for index in range(3)], 2**30
 
 on_each_first_device = pytest.mark.parametrize("first", sorted({DEVICE, CPU}, key=str), ids=str)
@@ -40,14 +35,12 @@ def in_stages(path, first, monkeypatch, **options):
 
 
 @on_each_first_device
-@pytest.mark.parametrize("path", sorted(ROOT.glob("*/model.gguf")), ids=lambda path: path.parent.name)
+@pytest.mark.parametrize("path", MODEL_FILES, ids=lambda path: path.parent.name)
 def test_logits(path, first, monkeypatch):
-    expected, model = np.load(path.parent / "expected.npz"), in_stages(path, first, monkeypatch)
-    tokens, want = expected["tokens"].tolist(), torch.from_numpy(expected["logits"])
+    model, (tokens, want) = in_stages(path, first, monkeypatch), expected_of(path)
     assert len(model._runner.decoder.stages) > 1
     assert nmse(model.logits(tokens), want) < 1e-8
-    got = fed(engine_of(model, step_tokens=32), [tokens[:12], tokens[:58], tokens[:23]], prompts=[1, 50, 20])
-    assert max(nmse(own, want[: len(own)]) for own in got) < 1e-8
+    assert error_in_a_batch(model, path, [12, 58, 23], [1, 50, 20], step_tokens=32) < 1e-8
 
 
 @on_each_first_device
