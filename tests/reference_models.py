@@ -10,7 +10,7 @@ from tiny import engine_of, fed
 from tilewave.ops.case import nmse
 
 ROOT = Path(os.environ.get("TILEWAVE_MODELS", Path(__file__).parent / "models/reference"))
-FURTHER = ("nemotron_h_moe", "granitehybrid", "lfm2moe", "minimax-m2", "phi3", "mistral4", "step35")
+FURTHER = ("qwen4exp", "nemotron_h_moe", "granitehybrid", "lfm2moe", "minimax-m2", "phi3", "mistral4", "step35")
 FOLDERS = [*sorted(ROOT.iterdir()), *(ROOT.with_name("models-2") / name for name in FURTHER)]
 MODEL_FILES = [path for folder in FOLDERS for path in folder.glob("model.gguf")]
 

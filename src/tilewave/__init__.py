@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from tilewave.ops.merge import merge_attention
     from tilewave.ops.recurrent import gated_delta_rule, gated_linear_attention, mamba2, rwkv6, rwkv7
     from tilewave.ops.rope import Rope, rope
+    from tilewave.ops.sparse import sparse_attention
+    from tilewave.ops.top_keys import top_keys
     from tilewave.runtime.dispatch import explain
 
 __version__ = "0.1.0"
@@ -48,6 +50,8 @@ __all__ = [
     "rope_and_write_kv",
     "rwkv6",
     "rwkv7",
+    "sparse_attention",
+    "top_keys",
     "varlen_attention",
     "write_kv",
 ]
@@ -63,6 +67,8 @@ _HOMES = {
     "ops.experts": ("expert_linear",),
     "ops.linear": ("linear",),
     "ops.merge": ("merge_attention",),
+    "ops.sparse": ("sparse_attention",),
+    "ops.top_keys": ("top_keys",),
     "ops.recurrent": ("gated_delta_rule", "gated_linear_attention", "mamba2", "rwkv6", "rwkv7"),
     "ops.rope": ("Rope", "rope"),
     "runtime.dispatch": ("explain",),

@@ -1,13 +1,12 @@
 """Drafts change how many steps a reply takes, and nothing else. The networks' references lie beside TILEWAVE_MODELS."""
 
 import json
-import os
 import random
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from reference_models import MODEL_FILES, ROOT
 from support import tilewave
 from tiny import engine_of, typist
 
@@ -19,11 +18,10 @@ from tilewave.engine.sampling_options import SamplingOptions
 from tilewave.model import parts_of
 from tilewave.tools.imposed import ImposingEngine, chance_for
 
-TINY = Path(os.environ.get("TILEWAVE_MODELS", Path(__file__).parents[1] / "models/reference"))
-NETWORKS = TINY.with_name("models-2")
+NETWORKS = ROOT.with_name("models-2")
 VARIANTS = dict.fromkeys(["mtp-qwen35", "mtp-qwen35moe", "mtp-glm4moe", "draft-gemma4"], "draft_logits_llamacpp")
 VARIANTS["draft-dflash"] = "draft_logits"
-TARGETS = sorted(path.parent.name for path in TINY.glob("*/model.gguf"))
+TARGETS = [path for path in MODEL_FILES if path.parent.name != "phi3"]  # a model with LongRoPE cannot draft
 
 needs_networks = pytest.mark.skipif(not NETWORKS.is_dir(), reason="needs models-2 beside TILEWAVE_MODELS")
 
@@ -117,9 +115,9 @@ def test_a_network_changes_no_token(name):
     )
 
 
-@pytest.mark.parametrize("name", TARGETS)
-def test_a_model_that_drafts_for_itself_changes_no_token(name):
-    path, options = TINY / name / "model.gguf", {"dtype": "float32", "context": 128}
+@pytest.mark.parametrize("path", TARGETS, ids=lambda path: path.parent.name)
+def test_a_model_that_drafts_for_itself_changes_no_token(path):
+    options = {"dtype": "float32", "context": 128}
     assert assert_same_tokens(tw.load(path, draft=path, **options), tw.load(path, draft=None, **options)) > 100
 
 
@@ -208,7 +206,7 @@ def test_a_repositorys_draft():
         ({"draft": "mtp"}, "no prediction block"),
         ({"draft": 3}, "draft is int"),
         ({"draft_tokens": 16}, "draft_tokens"),
-        ({"draft": TINY / TARGETS[0] / "model.gguf"}, "tokens, and the model has 97"),
+        ({"draft": TARGETS[0]}, "tokens, and the model has 97"),
     ],
 )
 def test_a_draft_that_cannot_serve_is_refused(folder, options, message):

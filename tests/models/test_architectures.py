@@ -61,13 +61,11 @@ def test_in_16_bits(path, dtype, limit):
 
 
 @pytest.mark.parametrize("path", MODEL_FILES, ids=name_of)
-def test_drafts_and_the_prefix_cache_change_no_token(path):
-    plain, tokens, _ = loaded(path, draft=None, prefix_cache=False)
-    model = loaded(path, draft_tokens=3)[0]
-    first, drafted = [*range(64), *tokens[:9], *range(63, -1, -1)], 0
+def test_the_prefix_cache_changes_no_token(path):
+    (plain, tokens, _), model = loaded(path, prefix_cache=False), loaded(path)[0]
+    prompt = tokens[:50]
     for _ in range(2):
-        reply = model.generate(first, max_new_tokens=12)
-        assert reply == plain.generate(first, max_new_tokens=12)
-        first, drafted = [*first, *map(int, reply.split()), *first[-20:]], drafted + model.statistics.drafted_tokens
+        reply = model.generate(prompt, max_new_tokens=7)
+        assert reply == plain.generate(prompt, max_new_tokens=7)
+        prompt = [*prompt, *map(int, reply.split()), *tokens[50:61]]
     assert model.statistics.cached_tokens > 0
-    assert drafted > 0

@@ -21,6 +21,8 @@ from tilewave.ops.linear.cases import LinearCase
 from tilewave.ops.merge.cases import MergeCase
 from tilewave.ops.recurrent.cases import RecurrenceCase
 from tilewave.ops.rope.cases import RopeCase
+from tilewave.ops.sparse.cases import SparseCase
+from tilewave.ops.top_keys.cases import TopKeysCase
 
 PAGED = AttentionCase("paged", ((1, 40), (9, 25)), lse=True)
 CASES = [
@@ -40,6 +42,8 @@ CASES = [
     RecurrenceCase("rwkv6"),
     RecurrenceCase("rwkv7", state="in place"),
     RecurrenceCase("gated_delta_rule", (2, 5, 2, 32), values=(6, 40)),
+    SparseCase(),
+    TopKeysCase(),
     RecurrenceCase("mamba2", (2, 5, 2, 32), values=(6, 40)),
     RecurrenceCase("gated_delta_rule", lengths=(3, 2, 0, 1), slots=(2, -1, 3, 0)),
     RecurrenceCase("rwkv6", lengths=(3, 0, 1, 4)),

@@ -15,6 +15,14 @@ def _experts(count: int, chosen: int, size: int) -> dict[str, Any]:
     return {"num_local_experts": count, "num_experts_per_tok": chosen, "moe_intermediate_size": size}
 
 
+# The published sizes are the primes from 20 million up. The multipliers are arbitrary.
+_NGRAMS: dict[str, Any] = {
+    "ple.layer_multipliers": [23_456_789_012_347, 12_345_678_901_237, 34_567_890_123_461],
+    "ple.head_vocab_sizes": [20_000_000 - head for head in range(16)],
+    "ple.head_offsets": [20_000_000 * head for head in range(16)],
+    "ple.eos_token_id": 248044,
+}
+
 # fmt: off
 MODELS = {
     "llama-2-7b": _model("llama", 32000, 4096, 32, (32, 32), intermediate_size=11008),
@@ -34,6 +42,12 @@ MODELS = {
     "qwen3.5-27b": _model(
         "qwen3_5_text", 248320, 5120, 64, (24, 4), intermediate_size=17408, head_dim=256, linear_num_key_heads=16,
         linear_num_value_heads=48, linear_key_head_dim=128, linear_value_head_dim=128, num_nextn_predict_layers=1,
+    ),
+    "qwen3.8-flash-next": _model(
+        "qwen4_exp_text", 248320, 2560, 48, (24, 2), **_experts(512, 10, 640), shared_expert_intermediate_size=640,
+        linear_num_key_heads=16, linear_num_value_heads=48, linear_key_head_dim=128, linear_value_head_dim=128,
+        partial_rotary_factor=0.25, output_gate_type="sigmoid", indexer_n_heads=4, indexer_head_dim=128,
+        indexer_budget=2048, indexer_compress_ratio=4, ple_layer_ids=[2], **_NGRAMS,
     ),
     "glm-4.7-flash": _model(
         "glm4_moe_lite", 154880, 2048, 47, (20, 20), **_experts(64, 4, 1536), intermediate_size=10240,

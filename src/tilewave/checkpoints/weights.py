@@ -9,7 +9,7 @@ from copy import copy
 from functools import partial
 from itertools import groupby
 from math import prod
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ from tilewave.runtime.preference import Preference
 Layout = Literal["values", "planes", "file"]
 
 _IN_LAYER = re.compile(r"(.*?\.)(\d+)\.")
+_MOST_INTEGERS = 2**12
 _DERIVED = "rotary_emb.inv_freq"  # old checkpoints store this, which follows from the config
 
 
@@ -55,6 +56,7 @@ class WeightLoader:
         self._read_stored = read or partial(checkpoint.read, device=device)
         self._prefix = ""
         self._asked: dict[str, tuple[int, Format]] = {}  # each tensor's parameters and format
+        self._constants: set[str] = set()
         self._skipped: list[str] = []
         self._unpacked: set[str] = set()  # those that cannot stay packed, whatever their format
         self._reordered: set[str] = set()  # those whose layer puts its inputs in the order of their stored columns
@@ -96,6 +98,14 @@ class WeightLoader:
         if self.device.type == "meta":
             return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
         return self._values(name, dtype or self.dtype).reshape(shape)
+
+    def integers(self, name: str) -> list[int]:
+        """A short list of constants, which is read even on the meta device."""
+        info, name = self.info(name), self._prefix + name
+        if info is None or info.format is not None or len(info.shape) != 1 or info.shape[0] > _MOST_INTEGERS:
+            raise ModelError(f"the weights of {self.checkpoint.description} lack {name}, as a short list of integers")
+        self._constants.add(name)
+        return cast(Tensor, self.checkpoint.read(name, torch.device("cpu"))).tolist()
 
     def matrices(self, rows: Mapping[str, int], columns: int, stacked: int = 0) -> list[Stored]:
         """The named matrices, or stacks of that many. One with a scale is unpacked, so as to take it in."""
@@ -188,7 +198,7 @@ class WeightLoader:
 
     def report_unused_tensors(self) -> None:
         description = self.checkpoint.description
-        skipped, rest = tuple(self._skipped), self.checkpoint.tensors.keys() - self._asked
+        skipped, rest = tuple(self._skipped), self.checkpoint.tensors.keys() - self._asked - self._constants
         unused = sorted(name for name in rest if not name.endswith(_DERIVED) and not name.startswith(skipped))
         if unused and self.checkpoint.is_gguf:  # which holds only what its model computes with
             raise ModelError(f"{description} has a tensor that tilewave cannot use: {unused[0]!r:.80}")

@@ -12,7 +12,7 @@ from tilewave.layers.batch import Batch
 from tilewave.layers.cache import Cache, CacheSpec, PagedKV
 from tilewave.layers.config import Config, Heads
 from tilewave.layers.linear import Linear
-from tilewave.layers.norm import Normed, RmsNorm
+from tilewave.layers.norm import Input, RmsNorm
 from tilewave.ops.attention import layer_attention, plain
 from tilewave.ops.cache import layer_rope_and_write_kv, write_kv
 from tilewave.ops.norm import times_sigmoid
@@ -64,18 +64,18 @@ class Attention:
     def cache_spec(self) -> CacheSpec:
         return PagedKV(self.heads.count, self.heads.kv_count, self.heads.size, self.heads.rotary, self.window)
 
-    def __call__(self, x: Normed, batch: Batch, cache: Cache, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Input, batch: Batch, cache: Cache, residual: Tensor | None = None) -> Tensor:
         q, k, v = self.project(x, self.heads.count, self.heads.kv_count, self.heads.kv_count)
         q = self.rotate_and_store(q, k, v, batch, cache)
         return self.output(self.attend(q, batch, cache).flatten(1), residual=residual)
 
-    def store(self, x: Normed, batch: Batch, cache: Cache) -> None:
+    def store(self, x: Input, batch: Batch, cache: Cache) -> None:
         """Only fill the KV cache."""
         heads, projected = self.heads, self.qkv(x).unflatten(1, (-1, self.heads.size))
         k, v = projected[:, -2 * heads.kv_count :].chunk(2, 1)
         self.rotate_and_store(projected[:, : heads.count], k, v, batch, cache)
 
-    def project(self, x: Normed, *counts: int) -> tuple[Tensor, ...]:
+    def project(self, x: Input, *counts: int) -> tuple[Tensor, ...]:
         """[T, heads, D] for each count of heads."""
         return self.qkv(x).unflatten(1, (-1, self.heads.size)).split_with_sizes(counts, 1)
 
@@ -108,7 +108,7 @@ class Attention:
 class OutputGatedAttention(Attention):
     gate: Linear  # for each head, or for each of its channels
 
-    def __call__(self, x: Normed, batch: Batch, cache: Cache, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Input, batch: Batch, cache: Cache, residual: Tensor | None = None) -> Tensor:
         q, k, v = self.project(x, self.heads.count, self.heads.kv_count, self.heads.kv_count)
         out = self.attend(self.rotate_and_store(q, k, v, batch, cache), batch, cache)
         gates = self.gate(x).unflatten(1, (self.heads.count, -1)).expand(out.shape)
@@ -139,4 +139,4 @@ def attend(
             sinks=sinks,
             schedule=batch.schedules.setdefault((window, q.shape, cache.v.shape[2:]), {}),
         )  # fmt: skip
-    return out.to(q.dtype) if cache.v_hadamard is None else out.to(q.dtype) @ cache.v_hadamard
+    return cache.unrotated(out.to(q.dtype))

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from math import prod
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -38,6 +39,17 @@ def float_type(formats: list[Format]) -> torch.dtype | None:
     return types.pop() if types else None
 
 
+class IndexKeys(NamedTuple):
+    """An indexer's key for each token, and one for each block of tokens. They are never quantized."""
+
+    size: int
+    block: int
+
+    @property
+    def page_shapes(self) -> list[tuple[int, ...]]:
+        return [(rows, 1, self.size) for rows in (PAGE_SIZE, PAGE_SIZE // self.block)]
+
+
 class PagedKV(NamedTuple):
     """Keys and values of each token. The layer gets a `Cache`."""
 
@@ -47,6 +59,7 @@ class PagedKV(NamedTuple):
     rotary: Rotary
     window: int | None = None  # the tokens that it needs, if not all
     latent_size: int = 0  # if the values are that many leading channels of the keys
+    index_keys: IndexKeys | None = None
 
 
 class SharedKV(NamedTuple):
@@ -93,7 +106,8 @@ class CacheFormat:
 
     def page_bytes(self, spec: PagedKV) -> int:
         values = PAGE_SIZE * spec.kv_heads * spec.head_size
-        return self.k.nbytes(values) + (0 if spec.latent_size else self.v.nbytes(values))
+        index = sum(map(prod, spec.index_keys.page_shapes)) * self.dtype.itemsize if spec.index_keys else 0
+        return index + self.k.nbytes(values) + (0 if spec.latent_size else self.v.nbytes(values))
 
 
 class Cache:
@@ -108,10 +122,16 @@ class Cache:
         shape, v_format = (0, PAGE_SIZE, spec.kv_heads, spec.head_size), format.k if spec.latent_size else format.v
         self.k = _zeros(shape, format.k, device)
         self.v = _zeros(shape, v_format, device)
+        index_shapes = spec.index_keys.page_shapes if spec.index_keys else []
+        self.index = [torch.zeros(0, *rows, dtype=format.dtype, device=device) for rows in index_shapes]
         # K's is applied to Q too, which leaves Q.K as it was. V's is its own inverse, and is undone after attention.
         sizes = (spec.latent_size, spec.head_size - spec.latent_size) if spec.latent_size else (spec.head_size,)
         self.k_hadamard = _hadamard(sizes, dtype, device) if 0 < format.k.bits < 8 else None
         self.v_hadamard = _hadamard(sizes[:1], dtype, device) if 0 < v_format.bits < 8 else None
+
+    def unrotated(self, out: Tensor) -> Tensor:
+        """Attention's result, as if V had not been rotated."""
+        return out if self.v_hadamard is None else out @ self.v_hadamard
 
     def pages(self, batch: Batch) -> Pages:
         return batch.window_pages if self.slides else batch.pages
@@ -123,13 +143,14 @@ class Cache:
             plane
             for stored in ((self.k,) if self.spec.latent_size else (self.k, self.v))
             for plane in planes_of(stored).values()
-        ]
+        ] + self.index
 
     def take_planes(self, planes: Iterator[Tensor]) -> None:
         """The next ones, in the order of `planes`."""
         self.k = each_plane(self.k, lambda _: next(planes))
         latent_size = self.spec.latent_size
         self.v = self.k[..., :latent_size] if latent_size else each_plane(self.v, lambda _: next(planes))
+        self.index = [next(planes) for _ in self.index]
 
 
 def _zeros(shape: tuple[int, ...], format: Format, device: torch.device) -> Stored:

@@ -96,13 +96,18 @@ def _trained_context(checkpoint: Checkpoint) -> int:
     return max(context, int(factor * original))
 
 
-def layer_types(checkpoint: Checkpoint, config: Config, other: str, default: list[bool]) -> list[bool]:
-    """Whether each layer is of the type `other`, and not full attention: by `layer_types`, or else the `default`."""
+def layer_types(
+    checkpoint: Checkpoint, config: Config, other: str, default: list[bool], *, full: str = ""
+) -> list[bool]:
+    """Whether each layer is of the type `other`, and not full attention: by `layer_types`, or else the `default`.
+
+    `full` is the architecture's own name for full attention.
+    """
     with checkpoint.reading_settings():
         kinds = checkpoint.get("layer_types") or [other if is_other else "full_attention" for is_other in default]
         if len(kinds) != config.layers:
             raise ValueError(f"layer_types has {len(kinds)} entries for {config.layers} layers")
-        if unknown := [kind for kind in kinds if kind not in (other, "full_attention")]:
+        if unknown := [kind for kind in kinds if kind not in (other, "full_attention", full or other)]:
             raise ValueError(f"layer_types has {unknown[0]!r:.40}; tilewave runs {other} and full_attention")
         return [kind == other for kind in kinds]
 

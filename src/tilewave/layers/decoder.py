@@ -17,7 +17,7 @@ from tilewave.layers.config import Config
 from tilewave.layers.draft import DraftNetwork
 from tilewave.layers.linear import Linear
 from tilewave.layers.mlp import Mlp
-from tilewave.layers.norm import Normed, RmsNorm
+from tilewave.layers.norm import Input, Normed, RmsNorm
 from tilewave.layers.stages import Stage, device_of, enter
 from tilewave.ops.embed import embed
 from tilewave.runtime.memory import Elastic
@@ -33,11 +33,11 @@ class Mixer(Protocol):
     @property
     def cache_spec(self) -> CacheSpec: ...
 
-    def __call__(self, x: Normed, batch: Batch, cache: Any, residual: Tensor | None = None) -> Tensor: ...
+    def __call__(self, x: Input, batch: Batch, cache: Any, residual: Tensor | None = None) -> Tensor: ...
 
 
 class FeedForward(Protocol):
-    def __call__(self, x: Normed, residual: Tensor | None = None) -> Tensor: ...
+    def __call__(self, x: Input, residual: Tensor | None = None) -> Tensor: ...
 
 
 class Layer(Protocol):

@@ -13,7 +13,7 @@ from tilewave.formats.qtensor import Stored, each_plane
 from tilewave.layers.activations import Activation, activate, first_matrices, fused
 from tilewave.layers.config import Config
 from tilewave.layers.mlp import Mlp
-from tilewave.layers.norm import Normed
+from tilewave.layers.norm import Input, Normed
 from tilewave.ops.experts import project_experts
 from tilewave.ops.route import Routing, route
 from tilewave.runtime.preference import preferred
@@ -52,10 +52,11 @@ class Router:
     def gates_shared(self) -> bool:
         return len(self.weight) > self.routing.experts
 
-    def __call__(self, x: Normed) -> tuple[Tensor, Tensor, Tensor]:
+    def __call__(self, x: Input) -> tuple[Tensor, Tensor, Tensor]:
         """x after its norm, each token's experts, and their routing weights."""
         vectors: dict[str, Any] = {"bias": self.bias, "preference": self.preference, "gains": self.gains}
-        return route(x.x, self.weight, self.routing, **vectors, norm=x.weight, epsilon=x.epsilon)
+        x, norm, epsilon = x if isinstance(x, Normed) else (x, None, 0.0)
+        return route(x, self.weight, self.routing, **vectors, norm=norm, epsilon=epsilon)
 
 
 class Stack(NamedTuple):
@@ -163,7 +164,7 @@ class Mixture:
         experts = Experts.load(weights / "experts", config, routing.experts)
         return cls(router, experts, Mlp.load(weights / "shared_experts", config, shared_size) if shared_size else None)
 
-    def __call__(self, x: Normed, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Input, residual: Tensor | None = None) -> Tensor:
         normed, experts, routing_weights = self.router(x)
         if not self.shared:
             return self.experts(normed, experts, routing_weights, None, residual)

@@ -13,9 +13,11 @@ from tilewave.layers.batch import Batch
 from tilewave.layers.cache import RecurrentState
 from tilewave.layers.config import Config
 from tilewave.layers.linear import Linear
-from tilewave.layers.norm import Normed, RmsNorm
+from tilewave.layers.norm import Input, RmsNorm
 from tilewave.ops.convolve import convolve
 from tilewave.ops.convolve.problem import MAX_WIDTH
+from tilewave.ops.norm import rms_norm
+from tilewave.ops.norm.problem import Gating
 from tilewave.ops.recurrent import layer_recurrence
 from tilewave.ops.recurrent.problem import DELTA, MAX_HEAD_SIZE
 
@@ -55,6 +57,7 @@ class GatedDelta:
     decay_bias: Tensor
     norm: RmsNorm
     output: Linear
+    gating: Gating = "silu"  # of the output
 
     @classmethod
     def load(cls, weights: WeightLoader, config: Config, heads: DeltaHeads) -> Self:
@@ -79,7 +82,7 @@ class GatedDelta:
             ((heads.width - 1, self.taps.shape[1]), (heads.value_count, heads.key_size, heads.value_size))
         )
 
-    def __call__(self, x: Normed, batch: Batch, cache: list[Tensor], residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Input, batch: Batch, cache: list[Tensor], residual: Tensor | None = None) -> Tensor:
         heads, (last_tokens, state) = self.heads, cache
         projected, channels = [projection(x) for projection in self.projections], self.taps.shape[1]
         qkv, z, _ = projected[0].tensor_split([channels, channels + heads.values], 1)
@@ -92,7 +95,8 @@ class GatedDelta:
         inputs |= {"decay_rate": self.decay_rate, "decay_bias": self.decay_bias}
         rule = partial(layer_recurrence, DELTA, inputs, state, cycles_heads=heads.cycled)
         out = batch.recur(rule).flatten(0, 1)
-        return self.output(self.norm.apply(out, gate=z.view(out.shape)).flatten(1), residual=residual)
+        out = rms_norm(out, self.norm.weight, self.norm.epsilon, gate=z.view(out.shape), gating=self.gating)
+        return self.output(out.flatten(1), residual=residual)
 
 
 def load_taps(weights: WeightLoader, name: str, channels: int, width: int) -> Tensor:

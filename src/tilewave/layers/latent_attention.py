@@ -13,7 +13,7 @@ from tilewave.layers.batch import Batch
 from tilewave.layers.cache import Cache, PagedKV
 from tilewave.layers.config import Config
 from tilewave.layers.linear import Linear
-from tilewave.layers.norm import Normed, RmsNorm
+from tilewave.layers.norm import Input, RmsNorm
 from tilewave.layers.rotary import Rotary
 from tilewave.ops.cache import write_kv
 from tilewave.ops.experts import project_experts
@@ -79,7 +79,7 @@ class LatentAttention:
             heads.count, 1, heads.latent_size + heads.rotated_size, heads.rotary, latent_size=heads.latent_size
         )
 
-    def __call__(self, x: Normed, batch: Batch, cache: Cache, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Input, batch: Batch, cache: Cache, residual: Tensor | None = None) -> Tensor:
         heads = self.heads
         q, latent, k_rotated = self.down(x).tensor_split(
             [-heads.latent_size - heads.rotated_size, -heads.rotated_size], 1

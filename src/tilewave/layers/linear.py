@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tilewave.checkpoints.weights import WeightLoader
 from tilewave.formats.qtensor import QTensor, Stored, format_of
-from tilewave.layers.norm import Normed
+from tilewave.layers.norm import Input, Normed
 from tilewave.ops.linear import project
 from tilewave.ops.linear.eager import gated
 from tilewave.ops.linear.problem import MOST_FUSED_WEIGHTS, Gate
@@ -42,7 +42,7 @@ class Linear:
         is_alike = len(formats) == len(weights) and all(format.has_integers and format.bits for format in formats)
         return [Linear(weights, None)] if is_bare and is_alike and len(weights) <= MOST_FUSED_WEIGHTS else [self, other]
 
-    def __call__(self, x: Tensor | Normed, *, gate: Gate | None = None, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Input, *, gate: Gate | None = None, residual: Tensor | None = None) -> Tensor:
         """[T, inputs] -> [T, outputs]. With a `gate`: the outputs' first half, activated, times their second half."""
         if self.order is not None:
             x = (rms_norm(*x) if isinstance(x, Normed) else x).index_select(1, self.order)

@@ -15,7 +15,7 @@ from tilewave.layers.cache import RecurrentState
 from tilewave.layers.config import Config
 from tilewave.layers.gated_delta import load_decay_rate, load_taps
 from tilewave.layers.linear import Linear
-from tilewave.layers.norm import Normed
+from tilewave.layers.norm import Input
 from tilewave.ops.convolve import convolve
 from tilewave.ops.convolve.problem import MAX_WIDTH
 from tilewave.ops.norm import rms_norm
@@ -89,7 +89,7 @@ class Mamba2:
         heads = self.heads
         return RecurrentState(((heads.width - 1, heads.convolved), (heads.number, heads.state_size, heads.size)))
 
-    def __call__(self, x: Normed, batch: Batch, cache: list[Tensor], residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Input, batch: Batch, cache: list[Tensor], residual: Tensor | None = None) -> Tensor:
         heads, (last_tokens, state) = self.heads, cache
         gate, xbc, dt = batch.by_sequence(self.projection(x)).tensor_split([heads.values, -heads.number], 2)
         xbc = batch.recur(partial(convolve, xbc, self.taps, last_tokens, bias=self.tap_bias, silu=True))

@@ -9,7 +9,7 @@ from tilewave.checkpoints.weights import WeightLoader
 from tilewave.layers.activations import Activation, activate, first_matrices, fused
 from tilewave.layers.config import Config
 from tilewave.layers.linear import Linear
-from tilewave.layers.norm import Normed
+from tilewave.layers.norm import Input
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,6 @@ class Mlp:
         )
         return cls(gate_up, config.gate, Linear.load(weights, {"down_proj": outer}, inner))
 
-    def __call__(self, x: Tensor | Normed, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Input, residual: Tensor | None = None) -> Tensor:
         inner = self.gate_up(x, gate=(gate := fused(self.gate)))
         return self.down(inner if gate else activate(inner, self.gate), residual=residual)

@@ -19,6 +19,9 @@ class Normed(NamedTuple):
     epsilon: float
 
 
+Input = Tensor | Normed  # of a part of a layer
+
+
 @dataclass(frozen=True)
 class RmsNorm:
     weight: Tensor
@@ -36,8 +39,6 @@ class RmsNorm:
     def __call__(self, x: Tensor) -> Normed:
         return Normed(x, self.weight, self.epsilon)
 
-    def apply(
-        self, x: Tensor, *, gate: Tensor | None = None, residual: Tensor | None = None, scale: Tensor | None = None
-    ) -> Tensor:
+    def apply(self, x: Tensor, *, residual: Tensor | None = None, scale: Tensor | None = None) -> Tensor:
         """In a kernel of its own, for a result that goes into no single matmul."""
-        return rms_norm(x, self.weight, self.epsilon, gate=gate, residual=residual, scale=scale)
+        return rms_norm(x, self.weight, self.epsilon, residual=residual, scale=scale)

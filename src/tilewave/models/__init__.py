@@ -27,6 +27,7 @@ from tilewave.models import (
     qwen2,
     qwen3,
     qwen3next,
+    qwen4exp,
     rwkv7,
     step35,
 )
@@ -47,6 +48,7 @@ ARCHITECTURES = (
     Architecture(qwen3.build, "qwen3 qwen3_vl_text", "qwen3 qwen3vl"),
     Architecture(qwen3.build_mixture, "qwen3_moe qwen3_vl_moe_text", "qwen3moe qwen3vlmoe"),
     Architecture(qwen3next.build, "qwen3_next qwen3_5_text qwen3_5_moe_text", "qwen3next qwen35 qwen35moe"),
+    Architecture(qwen4exp.build, "qwen4_exp_text", "qwen4exp"),
     Architecture(gpt_oss.build, "gpt_oss", "gpt-oss"),
     Architecture(gemma3.build, "gemma3_text", "gemma3"),
     Architecture(gemma4.build, "gemma4_text gemma4_unified_text", "gemma4"),
@@ -78,6 +80,7 @@ MULTIMODAL = (
     "qwen3_vl_moe",
     "qwen3_5",
     "qwen3_5_moe",
+    "qwen4_exp",
 )
 
 

@@ -15,7 +15,7 @@ from tilewave.layers.config import NEOX, Config, Heads, read_rotary
 from tilewave.layers.decoder import Decoder, Layer
 from tilewave.layers.experts import Experts, Router, read_routing
 from tilewave.layers.mlp import Mlp
-from tilewave.layers.norm import Normed, RmsNorm
+from tilewave.layers.norm import Input, Normed, RmsNorm
 from tilewave.layers.per_layer_embeddings import PerLayerEmbeddings, WithLayerInput
 from tilewave.models import gemma3
 from tilewave.models.gemma3 import DEFAULTS, SandwichBlock, layer_windows, soft_cap
@@ -43,7 +43,7 @@ class Gemma4Attention(Attention):
     def cache_spec(self) -> CacheSpec:
         return super().cache_spec if self.source is None else SharedKV(self.source)
 
-    def __call__(self, x: Normed, batch: Batch, cache: Cache, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Input, batch: Batch, cache: Cache, residual: Tensor | None = None) -> Tensor:
         if self.k_norm is None:
             q = self.rotate(self.project(x, self.heads.count)[0], self.q_norm, batch, cache)
         else:
@@ -70,9 +70,10 @@ class MlpBesideExperts:
         router = Router.load(weights / "mlp", config, routing)
         return cls(mlp, router, Experts.load(weights / "mlp.experts", config, routing.experts), norms)
 
-    def __call__(self, x: Normed, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Input, residual: Tensor | None = None) -> Tensor:
         after_mlp, before_router, before_experts, after_experts = self.norms
-        routed = self.experts(before_experts.apply(x.x), *self.router(before_router(x.x))[1:])
+        bare = x.x if isinstance(x, Normed) else x
+        routed = self.experts(before_experts.apply(bare), *self.router(before_router(bare))[1:])
         return after_experts.apply(routed, residual=after_mlp.apply(self.mlp(x), residual=residual))
 
 

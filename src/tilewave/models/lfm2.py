@@ -17,7 +17,7 @@ from tilewave.layers.experts import Mixture
 from tilewave.layers.gated_delta import load_taps
 from tilewave.layers.linear import Linear
 from tilewave.layers.mlp import Mlp
-from tilewave.layers.norm import Normed
+from tilewave.layers.norm import Input
 from tilewave.models.deepseek2 import grouped_routing
 from tilewave.ops.convolve import convolve
 from tilewave.ops.convolve.problem import MAX_WIDTH
@@ -51,7 +51,7 @@ class ShortConvolution:
     def cache_spec(self) -> RecurrentState:
         return RecurrentState(((len(self.taps) - 1, self.taps.shape[1]),))
 
-    def __call__(self, x: Normed, batch: Batch, cache: list[Tensor], residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Input, batch: Batch, cache: list[Tensor], residual: Tensor | None = None) -> Tensor:
         before, after, values = self.projection(x).chunk(3, 1)
         out = batch.recur(partial(convolve, batch.by_sequence(before * values), self.taps, cache[0], bias=self.bias))
         return self.output(out.flatten(0, 1) * after, residual=residual)

@@ -19,7 +19,7 @@ from tilewave.layers.experts import Experts, Mixture, Router
 from tilewave.layers.linear import Linear
 from tilewave.layers.mamba2 import Mamba2, MambaHeads
 from tilewave.layers.mlp import Mlp
-from tilewave.layers.norm import Normed, RmsNorm
+from tilewave.layers.norm import Input, RmsNorm
 from tilewave.models.deepseek2 import grouped_routing
 
 _NAMES = {"backbone": "model", "embeddings": "embed_tokens", "norm_f": "norm"}
@@ -67,7 +67,7 @@ class LatentMixture:
     widen: Linear
     shared: Mlp
 
-    def __call__(self, x: Normed, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Input, residual: Tensor | None = None) -> Tensor:
         normed, experts, routing_weights = self.router(x)
         mixed = self.experts(self.narrow(normed), experts, routing_weights, None, None, is_routed_early=True)
         return self.widen(mixed, residual=self.shared(normed, residual))

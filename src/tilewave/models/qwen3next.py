@@ -10,11 +10,11 @@ from tilewave.layers.config import NEOX, Config, Heads, layer_types, pattern
 from tilewave.layers.decoder import Block, Decoder, Mixer
 from tilewave.layers.experts import Mixture, read_routing
 from tilewave.layers.gated_delta import DeltaHeads, GatedDelta
-from tilewave.layers.norm import Normed
+from tilewave.layers.norm import Input
 from tilewave.models.qwen3 import has_experts
 from tilewave.ops.norm import times_sigmoid
 
-_GGUF_NAMES = {
+GGUF_NAMES = {
     "attn_qkv": "linear_attn.in_proj_qkv",
     "attn_gate": "linear_attn.in_proj_z",
     "attn_qkv_gate": "linear_attn.joined_qkvz",
@@ -34,7 +34,7 @@ _GGUF_NAMES = {
 class GatedAttention(Attention):
     """Each head's query is followed by a gate for its result."""
 
-    def __call__(self, x: Normed, batch: Batch, cache: Cache, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Input, batch: Batch, cache: Cache, residual: Tensor | None = None) -> Tensor:
         both, k, v = self.project(x, 2 * self.heads.count, self.heads.kv_count, self.heads.kv_count)
         q = self.rotate_and_store(both[:, 0::2], k, v, batch, cache)
         out = times_sigmoid(self.attend(q, batch, cache), both[:, 1::2])
@@ -43,7 +43,7 @@ class GatedAttention(Attention):
 
 def build(weights: WeightLoader) -> Decoder:
     checkpoint = weights.checkpoint
-    weights.rename(gguf=_GGUF_NAMES, safetensors={"shared_expert": "shared_experts"})
+    weights.rename(gguf=GGUF_NAMES, safetensors={"shared_expert": "shared_experts"})
     weights.skip("mtp")
     checkpoint.assumed = {"head_dim": 256}
     config, heads = Config.read(checkpoint, norms_from_zero=True), Heads.read(checkpoint, NEOX)

@@ -54,6 +54,7 @@ KINDS: dict[Any, Kind] = {
     bool: Kind("bool {0}"),
     float: Kind("float {0}"),
     float | None: Kind("float? {0}"),
+    int: Kind("SymInt {0}"),
     int | None: Kind("SymInt? {0}"),
     str | None: Kind("str? {0}"),
     tuple[int, int]: Kind("SymInt[] {0}", lambda pair: (list(pair),)),

@@ -17,6 +17,8 @@ from tilewave.tools.ggml_cases import Listed
 
 _OPS = (
     "attention",
+    "sparse",
+    "top_keys",
     "rope",
     "cache",
     "merge",

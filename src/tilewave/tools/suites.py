@@ -17,10 +17,12 @@ from tilewave.ops.recurrent.cases import RecurrenceCase
 from tilewave.ops.recurrent.problem import RULES
 from tilewave.ops.rope import Rope
 from tilewave.ops.rope.cases import RopeCase
+from tilewave.ops.sparse.cases import SparseCase
+from tilewave.ops.top_keys.cases import TopKeysCase
 from tilewave.tools import files
 from tilewave.tools.schema import Strict, in_words
 
-Timed = AttentionCase | ExpertCase | LinearCase | RopeCase | RecurrenceCase
+Timed = AttentionCase | ExpertCase | LinearCase | RopeCase | RecurrenceCase | SparseCase | TopKeysCase
 Suite = dict[str, Timed]
 
 _WEIGHT_FORMATS = ("q4_K", "q6_K", "q8_0", "iq4_xs", "iq3_s", "iq2_xxs")
@@ -42,6 +44,10 @@ def built_in(device: torch.device) -> Suite:
         for format, tokens in product(("q4_K", "mxfp4", "q8_0"), (1, 16, 64, 512, 2048)):
             suite[f"experts-{format}-{tokens}"] = ExpertCase(format, tokens, 128, 8, 1536, 2048)
         suite["experts-q4_K-512-skewed"] = ExpertCase("q4_K", 512, 128, 8, 1536, 2048, routing="skewed")
+        for queries, context in product((1, 2048), (2**13, 2**17)):
+            label, half = f"{queries}-on-{context >> 10}k", torch.bfloat16
+            suite[f"sparse-{label}"] = SparseCase(queries, 2048, context, 24, 2, 256, dtype=half, has_gaps=False)
+            suite[f"top_keys-{label}"] = TopKeysCase(((queries, context),), 512, 4, 4, 128, half)
         for rule in RULES:
             suite[f"{rule}-b64"] = RecurrenceCase(rule, (64, 1, 32, 128), torch.bfloat16)
             suite[f"{rule}-2k"] = RecurrenceCase(rule, (1, 2048, 32, 64), torch.bfloat16)

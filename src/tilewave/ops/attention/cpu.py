@@ -183,13 +183,13 @@ def attend(
         for query in each(0, tile.queries):
             first, end = (ir.clamp(edge - start, 0, block) for edge in seen(query, query))
             for row in each(query * heads, (query + 1) * heads):
-                _score(queries[row], decoded, first, end, rule.softcap, weights[row])
-                rescales[row] = _soften(weights[row], peaks, row, totals[row])
+                score(queries[row], decoded, first, end, rule.softcap, weights[row])
+                rescales[row] = soften(weights[row], peaks, row, totals[row])
         _decode(v, value_size, sequences.block_table[tile.sequence], kv_head, start, stored, high, decoded)
         for query in each(0, tile.queries):
             first, end = (ir.clamp(edge - start, 0, block) for edge in seen(query, query))
             for row in each(query * heads, (query + 1) * heads):
-                _add_values(weights[row], decoded, first, end, rescales[row], sums[row])
+                add_values(weights[row], decoded, first, end, rescales[row], sums[row])
 
     for query in each(0, tile.queries):
         for head in each(0, heads):
@@ -233,7 +233,7 @@ def _decode(
         key.value += count
 
 
-def _score(query: Array, keys: Array, first: Value, end: Value, softcap: Value | None, out: Array) -> None:
+def score(query: Array, keys: Array, first: Value, end: Value, softcap: Value | None, out: Array) -> None:
     """A row's scores with a block's keys. Those outside [first, end) get minus infinity, whatever their keys hold."""
     width = ir.isa().lanes
     for lanes in vectors(keys.shape[0]):
@@ -249,7 +249,7 @@ def _score(query: Array, keys: Array, first: Value, end: Value, softcap: Value |
             out[lanes] = where((lanes.indices >= first.to("i32")) & (lanes.indices < end.to("i32")), scores, -math.inf)
 
 
-def _soften(scores: Array, peaks: Array, row: Value, total: Array) -> Value:
+def soften(scores: Array, peaks: Array, row: Value, total: Array) -> Value:
     """Turn a row's scores into weights, and return the factor for what it has summed so far."""
     width, before = ir.isa().lanes, peaks[row]
     registers = [Lanes(start, width) for start in range(0, scores.shape[0], width)]
@@ -267,7 +267,7 @@ def _soften(scores: Array, peaks: Array, row: Value, total: Array) -> Value:
     return rescale
 
 
-def _add_values(weights: Array, values: Array, first: Value, end: Value, rescale: Value, sums: Array) -> None:
+def add_values(weights: Array, values: Array, first: Value, end: Value, rescale: Value, sums: Array) -> None:
     """Even and odd keys are summed apart, so that enough sums are under way at once."""
     size, most = sums.shape[0], 4 * ir.isa().lanes
     width = next(width for width in range(most, 0, -ir.isa().lanes) if size % width == 0)

@@ -71,4 +71,5 @@ def conformance() -> Iterator[ConvolutionCase]:
         yield ConvolutionCase(lengths)
         yield ConvolutionCase(lengths, width=2, head_size=0, dtype=torch.float32)
         yield ConvolutionCase(lengths, biased=True)
+        yield ConvolutionCase(lengths, width=10)
     yield ConvolutionCase((4, 4, 2, 20, 0), kept=(0, 1, 2, 17, 0))

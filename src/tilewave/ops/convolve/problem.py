@@ -9,7 +9,7 @@ from tilewave.runtime.dispatch import TensorSpecs
 from tilewave.runtime.sequences import SequencesSpec
 from tilewave.runtime.tensor_spec import FLOATS, TensorSpec
 
-MAX_WIDTH = 9
+MAX_WIDTH = 17
 UNIT_EPSILON = 1e-6  # added to a head's squared length
 
 

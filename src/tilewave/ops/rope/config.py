@@ -116,10 +116,10 @@ def _parameters(config: Fields, layer_type: str | None) -> Fields:
 
 def _listed_by_layer(config: Fields, scaling: Fields) -> Fields:
     """Step's spelling, as the settings for each type of layer."""
-    kinds, bases, by_kind = config["layer_types"], config.get("rope_theta"), {}
+    kinds, bases, by_kind = config["layer_types"], config.get("rope_theta"), dict[str, Fields]()
     bases = bases if isinstance(bases, list) else [bases] * len(kinds)
     for kind, base, share in zip(kinds, bases, config["partial_rotary_factors"], strict=False):
-        own = scaling if kind in config.get("yarn_only_types", kinds) else {}
+        own = scaling if kind in (config.get("yarn_only_types") or kinds) else {}
         own = own | {"rope_theta": base, "partial_rotary_factor": share}
         if by_kind.setdefault(kind, own) != own:
             raise UnsupportedError(f"config has several rotary embeddings for its layers of type {kind!r}")

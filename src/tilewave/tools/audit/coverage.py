@@ -28,6 +28,8 @@ from tilewave.ops.rope.cases import RopeCase
 from tilewave.ops.route import Routing
 from tilewave.ops.route.cases import RouteCase
 from tilewave.ops.sample.cases import SampleCase
+from tilewave.ops.sparse.cases import SparseCase
+from tilewave.ops.top_keys.cases import TopKeysCase
 from tilewave.runtime.tensor_spec import type_name
 
 _HUGE_PAGES = 2**18  # puts any of these caches past 2 GiB, where AMD needs 64-bit addresses and so another binary
@@ -99,6 +101,12 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield from ((f"{count} experts", AssignCase("", ((0, 1),), 1.0, 2, {}, count)) for count in (128, 512))
     yield "vectors", FetchCase((1024,), 16)
     yield "d128 float16 sinks", MergeCase((1, 1), sinks=True)
+    sparse = SparseCase(1, 2051, 2**17, 24, 2, 256, dtype=torch.bfloat16)
+    yield from ((f"d256 bfloat16 {format}".strip(), replace(sparse, format=format)) for format in ("", "q8_0", "q4_0"))
+    yield "d128 float16", replace(sparse, size=128, dtype=torch.float16)
+    yield "d576/512 bfloat16", replace(sparse, heads=64, kv_heads=1, size=576, latent=512)
+    for queries in (1, 512):
+        yield f"d128 bfloat16 {queries} queries", TopKeysCase(((queries, 2**17),), 512, 4, 4, 128, torch.bfloat16)
     for rule in RULES:
         for size, dtype in ((64, torch.float16), (128, torch.bfloat16), (128, torch.float32), (256, torch.bfloat16)):
             yield f"d{size} {type_name(dtype)}", RecurrenceCase(rule, (64, 16, 32, size), dtype)
@@ -109,6 +117,7 @@ def cases() -> Iterator[tuple[str, Case]]:
     mamba = RecurrenceCase(MAMBA2, (64, 1, 8, 128), torch.bfloat16, slots=tuple(range(64)), values=(64, 64))
     yield "d128/64 bfloat16 slots", mamba
     yield "d128/64 bfloat16 packed", replace(mamba, lengths=(8,) * 64)
+    yield "bfloat16 10 taps", ConvolutionCase((512, 1), 10240, 10, head_size=0, dtype=torch.bfloat16)
     yield "bfloat16 bias", ConvolutionCase((512, 1), 6144, head_size=0, dtype=torch.bfloat16, biased=True)
     yield "d512 bfloat16 gate first", NormCase((4, 8, 512), ("weight", "gate"), torch.bfloat16, gates_first=True)
     yield "d128 float16 decode", ConvolutionCase((1, 1), 8192, head_size=128)
