@@ -44,7 +44,12 @@ def test_the_bounds_on_strix_halo():
     }
     result = tilewave("audit", "--target", "gfx1151", "--only", f"^({'|'.join(least)})$", "--json")
     kernels = {kernel["name"]: kernel for kernel in json.loads(result.stdout)["kernels"]}
-    assert [name for name, bound in least.items() if min(own["bound"] for own in kernels[name]["loops"]) < bound] == []
+    loops = [(name, loop) for name in least for loop in kernels[name]["loops"]]
+    assert [name for name, loop in loops if loop["bound_without_conflicts"] < least[name]] == []
+    conflicts = {name: loop["conflicts"] for name, loop in loops if loop["conflicts"]}
+    assert not any("gemm" in name for name in conflicts)
+    # Decode's 16 stores of V are not swizzled, and lose four clocks each.
+    assert conflicts["decode d128 float16 paged q8_0"] == max(conflicts.values()) == 64
     prefill = kernels["prefill d128 float16 paged"]
     assert prefill["loops"][0]["matrix"] == 2 * 16 * 128 * 16 // 16**3  # of a wave's 16 rows and a step's 16 keys
     assert prefill["occupancy"] * 4 % 8 == 0  # whole workgroups

@@ -2,7 +2,7 @@
 
 In a chunk, let D[i, j] be the decay from token j to token i, and d[i] that from the chunk's start. In Mamba-2 the
 tokens write U = beta * V. In the delta rule, (I + beta * strictly lower(D * K Kᵀ)) U = beta * (V - d * K S). That
-matrix does not depend on the state S, so `invert_chunks` solves it for all chunks at once. Only `recur_chunks` goes
+matrix does not depend on the state S, so `prepare_chunks` solves it for all chunks at once. Only `recur_chunks` goes
 from one chunk to the next.
 """
 
@@ -56,23 +56,21 @@ def _registers_for(target: Target) -> int:
 def plan(problem: Recurrence, target: Target) -> Plan:
     given, out = operands(problem), problem.results[0]
     heads, size = out.shape[2:]
-    inverse, scores = (
-        TensorSpec.new(name, (*out.shape[:3], CHUNK.value), torch.float16) for name in ("inverse", "scores")
-    )
+    # The delta rule's keys have length 1, so these are small, and float16 serves with more digits than bfloat16.
+    shape, dtype = (*out.shape[:3], CHUNK.value), torch.float16 if problem.rule.corrects else out.dtype
+    scores = TensorSpec.new("scores", shape, dtype)
+    inverse = TensorSpec.new("inverse", shape, dtype) if problem.rule.corrects else None
     warps = 4 if given.keys.value <= _registers_for(target) else 8
     values = 32 if given.keys.value <= 128 else 16  # channels of one program; its state must fit in registers
     settings, detail = options(target, warps, resident=1), f"{CHUNK.value} tokens a chunk"
     chunks = most_chunks(problem.sequences, CHUNK.value) * heads
     parts = problem.sequences.count * heads * ceil_div(size, values)
-    if not problem.rule.corrects:
-        unsolved = (given, None, None, target.has_pdl, values)
-        return Plan([Launch("recur_chunks", recur_chunks, (parts,), unsolved, settings, detail, True)])
-    arguments = (given, rows(inverse), rows(scores), target.has_pdl)
+    arguments = (given, inverse and rows(inverse), rows(scores), target.has_pdl)
     launches = [
-        Launch("invert_chunks", invert_chunks, (chunks,), arguments, settings, detail, True),
+        Launch("prepare_chunks", prepare_chunks, (chunks,), arguments, settings, detail, True),
         Launch("recur_chunks", recur_chunks, (parts,), (*arguments, values), settings, detail, True),
     ]
-    return Plan(launches, [inverse, scores])
+    return Plan(launches, [scores, inverse] if inverse else [scores])
 
 
 @triton.jit
@@ -93,18 +91,8 @@ def _load_decays(given: Operands, token: tl.tuple, head: tl.tensor, valid: tl.te
 
 
 @triton.jit
-def _decays_between(log_decay: tl.tensor) -> tl.tensor:
-    """D, with zeros above the diagonal."""
-    steps = tl.arange(0, CHUNK)
-    return tl.where(steps[:, None] >= steps[None, :], tl.exp(log_decay[:, None] - log_decay[None, :]), 0.0)
-
-
-@triton.jit
-def invert_chunks(given: Operands, inverse_out: Rows, scores_out: Rows, USE_PDL: tl.constexpr) -> None:
-    """For one chunk and head: the inverse times beta, and the scores lower(D * Q Kᵀ).
-
-    Keys have length 1, so the entries are small, and float16 serves with more digits than bfloat16.
-    """
+def prepare_chunks(given: Operands, inverse_out: Rows, scores_out: Rows, USE_PDL: tl.constexpr) -> None:
+    """For one chunk and head: the scores lower(D * Q Kᵀ), and for the delta rule the inverse times beta."""
     pdl_wait(USE_PDL)
     sequence, start = find_chunk(given.batch, tl.program_id(0) // given.heads, CHUNK)
     outer, first, length = find_tokens(given.batch, sequence)
@@ -113,19 +101,22 @@ def invert_chunks(given: Operands, inverse_out: Rows, scores_out: Rows, USE_PDL:
         token, valid = (outer, first + start + steps), start + steps < length
         row, column = steps[:, None], steps[None, :]
         log_decay, beta = _load_decays(given, token, head, valid)
-        decay = _decays_between(log_decay)
+        decay = tl.where(row >= column, tl.exp(log_decay[:, None] - log_decay[None, :]), 0.0)
         k = _load_heads(given, 1, token, head, valid)
         scores = tl.dot(_load_heads(given, 0, token, head, valid), tl.trans(k)) * decay
         store_rows(scores_out, row_start(scores_out, token + (head,)), valid, steps, CHUNK, scores)
 
-        # Each level joins the inverses of two neighbouring blocks on the diagonal, through the block between them.
-        lower = tl.where(row > column, tl.dot(k, tl.trans(k)) * decay * beta[:, None], 0.0)
-        inverse = tl.where(row == column, 1.0, tl.where((row ^ column) == 1, -lower, 0.0))
-        for level in range(1, LEVELS):
-            between = tl.where((row ^ column) >> level == 1, lower, 0.0).to(tl.float16)
-            blocks = inverse.to(tl.float16)
-            inverse -= tl.dot(tl.dot(blocks, between).to(tl.float16), blocks)
-        store_rows(inverse_out, row_start(inverse_out, token + (head,)), valid, steps, CHUNK, inverse * beta[None, :])
+        if given.corrects:
+            # Each level joins the inverses of two neighbouring blocks on the diagonal, through the one between them.
+            lower = tl.where(row > column, tl.dot(k, tl.trans(k)) * decay * beta[:, None], 0.0)
+            inverse = tl.where(row == column, 1.0, tl.where((row ^ column) == 1, -lower, 0.0))
+            for level in range(1, LEVELS):
+                between = tl.where((row ^ column) >> level == 1, lower, 0.0).to(tl.float16)
+                blocks = inverse.to(tl.float16)
+                inverse -= tl.dot(tl.dot(blocks, between).to(tl.float16), blocks)
+            store_rows(
+                inverse_out, row_start(inverse_out, token + (head,)), valid, steps, CHUNK, inverse * beta[None, :]
+            )
 
 
 @triton.jit
@@ -142,25 +133,18 @@ def recur_chunks(given: Operands, inverses: Rows, scores: Rows, USE_PDL: tl.cons
         place = token + (head,)
         log_decay, beta = _load_decays(given, token, head, valid)
         decay, rounded = tl.exp(log_decay)[:, None], operand(state, dtype)
-        k, v = (
-            _load_heads(given, 1, token, head, valid),
-            load_floats(given.inputs[2], place, valid, values, given.value_size),
-        )
+        k = _load_heads(given, 1, token, head, valid)
+        v = load_floats(given.inputs[2], place, valid, values, given.value_size)
         if given.corrects:
             missing = v - decay * tl.dot(k, rounded)
             written = tl.dot(operand(load_floats(inverses, place, valid, steps, CHUNK), dtype), operand(missing, dtype))
         else:
             written = v * beta[:, None]
 
-        q = _load_heads(given, 0, token, head, valid)
-        out = decay * tl.dot(q, rounded)
-        if given.corrects:
-            weights = load_floats(scores, place, valid, steps, CHUNK)
-        else:
-            weights = tl.dot(q, tl.trans(k)) * _decays_between(log_decay)
+        out = decay * tl.dot(_load_heads(given, 0, token, head, valid), rounded)
         if given.skips:
             out += load_skip(given, head) * v
-        out = tl.dot(operand(weights, dtype), operand(written, dtype), out)
+        out = tl.dot(operand(load_floats(scores, place, valid, steps, CHUNK), dtype), operand(written, dtype), out)
         inside = start + steps < length
         store_rows(given.out, row_start(given.out, place), inside, values, given.value_size, out * given.scale)
 

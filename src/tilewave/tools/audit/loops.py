@@ -101,6 +101,7 @@ def _estimate(body: Body, waves: int, target: Target, step: LoopWork, conflicts:
         conflicts=None if conflicts is None else round(lost),
         rate="memory" if step.bytes else "matrix",
         bound=round(ideal / (matrix + arithmetic + shared), 3),
+        bound_without_conflicts=round(ideal / (matrix + arithmetic + shared - lost * waves), 3),
         overlapped_bound=round(ideal / overlapped, 3),
     )
 

@@ -18,6 +18,7 @@ class Loop:
     conflicts: int | None  # the clocks that bank conflicts add, where they are counted
     rate: str  # "matrix" or "memory": the chip's rate, of which the bounds are multiples
     bound: float  # if matrix work, arithmetic and shared memory take turns
+    bound_without_conflicts: float
     overlapped_bound: float
 
 

@@ -1,0 +1,53 @@
+"""When a model's activations are rounded to 8 bits."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from reference_models import ROOT, expected_of
+
+import tilewave as tw
+from tilewave import target as targets
+from tilewave.checkpoints.quantized import fp8_activations
+from tilewave.loading import precision
+from tilewave.ops.case import nmse
+
+FP8, INT4 = {"type": "float", "num_bits": 8}, {"type": "int", "num_bits": 4}
+
+
+@pytest.mark.parametrize(
+    ("chip", "bits", "asks_for_fp8", "rounds"),
+    [
+        ("sm_86", None, None, True),
+        ("sm_120", None, None, True),
+        ("sm_89", 16, True, False),
+        ("sm_89", None, False, None),
+        ("sm_90", None, None, None),
+        ("sm_90", None, True, True),
+        ("gfx1201", None, None, None),
+        ("gfx1201", 8, None, True),
+    ],
+)
+def test_on_each_gpu(chip, bits, asks_for_fp8, rounds, monkeypatch):
+    monkeypatch.setattr(precision, "installed", lambda _: targets.named(chip))
+    options, checkpoint = SimpleNamespace(activation_bits=bits), SimpleNamespace(fp8_activations=asks_for_fp8)
+    assert precision.rounding(options, torch.device("cuda", 0), checkpoint, torch.float16) is rounds
+
+
+@pytest.mark.parametrize(
+    ("group", "asks"),
+    [({"weights": FP8, "input_activations": FP8}, True), ({"weights": FP8}, False), ({"weights": INT4}, None)],
+)
+def test_what_a_checkpoint_asks_for(group, asks):
+    assert fp8_activations({"quant_method": "compressed-tensors", "config_groups": {"all": group}}) is asks
+
+
+def test_activation_bits_on_a_cpu():
+    path = ROOT / "gpt-oss/model.gguf"
+    tokens, want = expected_of(path)
+    exact, rounded = (
+        tw.load(path, device="cpu", dtype="float32", activation_bits=bits, k_format="f32") for bits in (16, 8)
+    )
+    assert nmse(exact.logits(tokens), want) < 1e-8 < nmse(rounded.logits(tokens), want) < 1e-2
+    with pytest.raises(ValueError, match="8, 16 or None"):
+        tw.load(path, activation_bits=4)
