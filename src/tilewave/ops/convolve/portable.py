@@ -15,7 +15,7 @@ _EPSILON = tl.constexpr(UNIT_EPSILON)
 
 def plan(problem: Convolution, target: Target) -> Plan:
     (width, channels), settings = problem.weight.shape, problem.settings
-    size = settings.head_size or 128
+    size = settings.head_size or (128 if width <= 4 else 32)  # a program holds each tap's inputs at once
     # Only a sequence's first chunk may need the state, which it can then overwrite.
     chunk = power_of_two(width - 1) if problem.sequences.tokens == 1 else 16
     operands = (*map(rows, (problem.x, problem.weight, problem.state, problem.out)),)

@@ -50,13 +50,13 @@ def plan(problem: Selection, target: Target) -> Plan:
             tiles,
             min(ceil_div(8 * target.processors, tiles), ceil_div(most, SCORED.value), 2 if INTERPRETED else 2**15),
         )
-        shared = blocks, entries(scores), first
+        shared = blocks, rows(scores), first
         sizes = size, max(power_of_two(size), 16), queries, target.has_pdl
         scoring = *shared, rows(problem.q), rows(problem.index), count, heads, *sizes
         selecting = *shared, entries(problem.out), problem.count, power_of_two(problem.block_size), target.has_pdl
         launches += [
             Launch("score", score, grid, scoring, options(target, 4, resident=2), f"{queries} queries a tile", is_half),
-            Launch("select", select, (count,), selecting, options(target, 8, resident=2)),
+            Launch("select", select, (count,), selecting, options(target, 8, resident=1)),
         ]
     return Plan(launches, [scores])
 
@@ -113,13 +113,13 @@ def score(
                     keys = operand(load_columns(index, starts, block < end, channels, SIZE), dtype)
                     products = tl.dot(queries, keys, products, input_precision="ieee")
                 total += tl.where(products > 0, products, 0.0)
-            tl.store(row_start(scores, (row[:, None], block[None, :])), total, block[None, :] < complete[:, None])
+            tl.store(row_start(scores, (row,))[:, None] + block[None, :], total, block[None, :] < complete[:, None])
 
 
 @triton.jit
 def _load_bits(scores: Rows, block: tl.tensor, complete: tl.tensor) -> tl.tensor:
     """Negative past the end."""
-    return tl.load(row_start(scores, (tl.program_id(0), block)), block < complete, -1.0).to(tl.int32, bitcast=True)
+    return tl.load(row_start(scores, (tl.program_id(0),)) + block, block < complete, -1.0).to(tl.int32, bitcast=True)
 
 
 @triton.jit
