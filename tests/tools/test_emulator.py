@@ -26,6 +26,11 @@ def test_a_sample_of_the_cases(target):
     assert {case["op"] for case in report["cases"]} >= {"attention", "expert_linear", "route", "sample"}
 
 
+def test_the_8_bit_matmul_on_rdna4():
+    result = tilewave("check", "--target", "gfx1201", "-p", r"^linear\(q8_0,.*8-bit", "--json")
+    assert (result.returncode, len(json.loads(result.stdout)["cases"])) == (0, 1)
+
+
 @pytest.mark.parametrize("flags", [("sm_90",), ("gfx90a",), ("gfx1151", "-b", "torch")])
 def test_bad_usage(flags):
     result = tilewave("check", "--target", *flags)

@@ -131,8 +131,8 @@ def multiply_tile(
         x_loaded = _load_x(x, row, gl.minimum(unit, work.units - 1), work.units)
         # No launch has a third axis. Its index keeps this a loop, or both units' products would fill the registers.
         for index in range(UNITS + gl.program_id(2)):
-            a = codes.index(index).load(gl.DotOperandLayout(0, layout, 16 if is_amd() else 4))
-            b = x_codes.index(index).permute((1, 0)).load(gl.DotOperandLayout(1, layout, 16 if is_amd() else 4))
+            a = codes.index(index).load(gl.DotOperandLayout(0, layout, 8 if is_amd() else 4))
+            b = x_codes.index(index).permute((1, 0)).load(gl.DotOperandLayout(1, layout, 8 if is_amd() else 4))
             gains = scales.index(index).load(gl.SliceLayout(1, layout))[:, None]
             if x.fp8:
                 products = multiply_add(a, b, gl.zeros_like(sums)) * gains
