@@ -178,7 +178,9 @@ multiply()
 
 
 def test_threads_sleep_when_idle_and_ctrl_c_is_heard():
-    script = f"{_MULTIPLY}\nprint(flush=True)\ninput()\nwhile True: multiply()"
+    # A shell's background job begins with SIGINT ignored.
+    heeding = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    script = f"{_MULTIPLY}\n{heeding}\nprint(flush=True)\ninput()\nwhile True: multiply()"
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     with subprocess.Popen([sys.executable, "-c", script], text=True, **pipes) as child:
         child.stdout.readline()
