@@ -31,7 +31,7 @@ def test_a_wrong_result_is_not_timed(monkeypatch):
 def test_the_gpu_suite_reads():
     suite = suites.built_in(torch.device("cuda"))
     assert (len(suite), suite["16k-d128"].operations, suite["b32-8k-mla16"].bytes_moved) == (
-        94,
+        104,
         2199157473280,
         303104000,
     )

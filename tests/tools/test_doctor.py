@@ -128,7 +128,7 @@ def test_this_machine():
     report = json.loads(result.stdout)
     assert (result.returncode, report["problems"], "private" in result.stdout) == (0, [], False)
     assert (report["torch"]["version"], report["environment"]["HSA_ENABLE_SDMA"]) == (torch.__version__, "0")
-    assert [op["status"] for op in report["ops"]] == ["OK"] * 13
+    assert [op["status"] for op in report["ops"]] == ["OK"] * 14
     assert [timing["name"] for timing in report["timings"] if timing["us"] > 0] == ["prefill", "decode"]
     assert any(kernel["matrix_instruction"] for kernel in report["ops"][0]["kernels"]) == torch.cuda.is_available()
 
