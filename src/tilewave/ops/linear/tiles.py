@@ -162,7 +162,8 @@ def _for_weights(op: str, tile: Tile, weights: list[TensorSpec], dtype: torch.dt
     if looks_up and not target.is_amd:  # the lookups of a longer step would spill
         longest = 32 if target.family == "geforce" and tile.rows > 64 else 64
         tile = replace(tile, step=min(tile.step, longest))
-    if target.is_amd and (looks_up or any(weight.dtype == FP8 for weight in weights)):
+    is_fp8 = _any_format(weights, "float_codes") or any(weight.dtype == FP8 for weight in weights)
+    if target.is_amd and (looks_up or is_fp8):
         tile = replace(tile, stages=1)  # a pipelined loop would decode them again in every wave
     formats = "+".join(dict.fromkeys(map(format_name, weights)))
     return replace(tuned(target, f"{op} {formats} {type_name(dtype)} {tile.rows} rows", tile), rows=tile.rows)
