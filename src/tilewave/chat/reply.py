@@ -1,7 +1,7 @@
 """A reply that is being parsed: its text so far, and the parts that a family's parser has found in it."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tilewave.chat import schemas
@@ -56,6 +56,14 @@ class Reply(Reader):
             except StopIteration as done:
                 return done.value
             yield
+
+    def read_header(self, starts: Sequence[str], end: str) -> Reading[str]:
+        """That of the next message, in a reply of several. It is empty unless one of the `starts` comes next."""
+        pieces: list[str] = []
+        if (yield from self.peek(*starts)):
+            yield from self.until([end], pieces.append)
+            self.mark()
+        return "".join(pieces)
 
     def mark(self) -> None:
         self._space, self._after_mark = "", True

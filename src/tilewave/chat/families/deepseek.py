@@ -3,8 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from tilewave.chat.families import json_calls, tagged_calls
-from tilewave.chat.families.family import Call, Family, StrictCall, Tags
+from tilewave.chat.families import json_calls
+from tilewave.chat.families.family import Call, Family, StrictCall
+from tilewave.chat.families.invoke_calls import Invoking
 from tilewave.chat.reader import Reading
 from tilewave.chat.reply import Reply
 
@@ -13,9 +14,6 @@ _ALL_BEGIN, _ALL_END, _BEGIN, _END, _SEPARATOR = (
     f"<{_BAR}tool▁{name}{_BAR}>" for name in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")
 )
 _DSML = f"{_BAR}DSML{_BAR}"
-_INVOKE, _INVOKE_END, _PARAMETER_END = f'<{_DSML}invoke name="', f"</{_DSML}invoke>", f"</{_DSML}parameter>"
-_GROUPS = ("function_calls", "tool_calls")
-_GROUP_ENDS = tuple(f"</{_DSML}{group}>" for group in _GROUPS)
 
 
 class DeepSeek(Family):
@@ -61,31 +59,10 @@ def _read_key(reply: Reply) -> Reading[tuple[str, bool]]:
     return key, "true" in ending
 
 
-_SYNTAX = tagged_calls.Syntax(
-    f'<{_DSML}parameter name="', _read_key, (_PARAMETER_END,), _INVOKE_END, (_INVOKE, *_GROUP_ENDS)
-)
-_TAGS = Tags(
-    opening=f'<{_DSML}parameter name="{{}}" string="false">',
-    closing=f"{_PARAMETER_END}\n",
-    text_opening=f'<{_DSML}parameter name="{{}}" string="true">',
-    text_closing=f"{_PARAMETER_END}\n",
-)
-
-
-class DeepSeekDsml(Family):
+class DeepSeekDsml(Invoking):
     name, sign = "DeepSeek V3.2", "DSML"
-    openings = tuple(f"<{_DSML}{group}>" for group in _GROUPS)
     other_marks = (_DSML,)
 
-    def read_calls(self, reply: Reply, opening: str) -> Reading[None]:
-        while not (yield from reply.has_ended()) and (yield from reply.expect(_INVOKE, *_GROUP_ENDS)) == _INVOKE:
-            reply.begin_call((yield from reply.read_name('">'))[0])
-            yield from tagged_calls.read_arguments(reply, _SYNTAX)
-            reply.end_call()
-
-    def write(self, calls: Sequence[Call]) -> str:
-        bodies = (f'{_INVOKE}{call["name"]}">\n{tagged_calls.written(call, _TAGS)}{_INVOKE_END}' for call in calls)
-        return "\n".join([self.openings[0], *bodies, _GROUP_ENDS[0]])
-
-    def strict_calls(self, name: str, is_prefix: bool) -> list[StrictCall]:
-        return [StrictCall(re.escape(f'{_INVOKE}{name}">'), "\n", _INVOKE_END, _TAGS)]
+    def __init__(self) -> None:
+        groups = [f"{_DSML}function_calls", f"{_DSML}tool_calls"]
+        super().__init__(groups, _DSML, _read_key, (' string="false"', ' string="true"'))

@@ -27,11 +27,7 @@ class GptOss(Family):
         header = {"turn": None, "reasoning": "analysis", "answer": "final"}[start]
         while True:
             if header is None:
-                pieces: list[str] = []
-                if (yield from reply.peek(*_HEADER_STARTS)):
-                    yield from reply.until(["<|message|>"], pieces.append)
-                    reply.mark()
-                header = "".join(pieces)
+                header = yield from reply.read_header(_HEADER_STARTS, "<|message|>")
             if reply.tools and (recipient := _RECIPIENT.search(header)):
                 reply.begin_call(recipient[1])
                 if not (yield from self.try_calls(reply, "")):

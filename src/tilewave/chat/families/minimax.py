@@ -4,7 +4,8 @@ from tilewave.chat.families.invoke_calls import Invoking
 
 
 class MiniMax(Invoking):
-    name = "MiniMax"
+    name, sign = "MiniMax", "<minimax:tool_call>"
+    other_marks = ("</minimax:tool_call>",)
 
     def __init__(self) -> None:
-        super().__init__("minimax:tool_call")
+        super().__init__(["minimax:tool_call"])

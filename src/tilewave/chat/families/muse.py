@@ -10,13 +10,13 @@ _HEADER_STARTS = ("<|start|>", "to=", "<|message|>")
 
 
 class Muse(Invoking):
-    name = "Muse"
+    name, sign = "Muse", "<atem:function_calls>"
     think_start, think_end = "to=self<|message|>", "<|eom|>"
-    other_marks = ("<|start|>", "<|message|>")
+    other_marks = ("<|start|>", "<|message|>", "</atem:function_calls>")
     answer_opening = " to=user<|message|>"
 
     def __init__(self) -> None:
-        super().__init__("atem:function_calls", "atem:")
+        super().__init__(["atem:function_calls"], "atem:")
 
     @property
     def end_of_thinking(self) -> str:
@@ -30,11 +30,7 @@ class Muse(Invoking):
         openings = list(self.openings) if reply.tools else []
         while True:
             if header is None:
-                pieces: list[str] = []
-                if (yield from reply.peek(*_HEADER_STARTS)):
-                    yield from reply.until(["<|message|>"], pieces.append)
-                    reply.mark()
-                header = "".join(pieces)
+                header = yield from reply.read_header(_HEADER_STARTS, "<|message|>")
             if header.endswith("to=self"):
                 found = yield from reply.until([self.think_end], reply.reason)
             else:
