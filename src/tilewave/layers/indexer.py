@@ -75,6 +75,7 @@ class Indexer:
             step["block starts"] = batch.positions // block * block
             step["sequences"] = torch.arange(len(slots), dtype=torch.int32, device=slots.device)
             if batch.cu_seqlens is not None:
-                inner_edges = batch.cu_seqlens[1:-1]
-                step["sequences"] = (step["sequences"][:, None] >= inner_edges).sum(1, dtype=torch.int32)
+                step["sequences"] = torch.bucketize(
+                    step["sequences"], batch.cu_seqlens[1:-1], out_int32=True, right=True
+                )
         return step

@@ -50,21 +50,31 @@ def build(weights: WeightLoader) -> Decoder:
     delta_heads = DeltaHeads.read(checkpoint, cycled=checkpoint.get("model_type") in ("qwen35", "qwen35moe"))
     default = pattern(checkpoint, config, "attention.recurrent_layers", "full_attention_interval", period=4)
     recurrent = layer_types(checkpoint, config, "linear_attention", default)
-    projected = {"q_proj": 2 * heads.count, "k_proj": heads.kv_count, "v_proj": heads.kv_count}
 
     def mixer(layer: WeightLoader, index: int) -> Mixer:
         if index < config.layers and recurrent[index]:
             return GatedDelta.load(layer / "linear_attn", config, delta_heads)
-        return GatedAttention.load(layer / "self_attn", config, heads, qk_norm=True, projected_heads=projected)
+        return gated_attention(layer, config, heads)
 
     def mixture(layer: WeightLoader, index: int) -> Mixture | None:
         if not checkpoint.get("num_experts", "num_local_experts") or not has_experts(checkpoint, index):
             return None
-        routing = read_routing(checkpoint, renormalise=bool(checkpoint.get("norm_topk_prob", default=True)))
-        shared_size = checkpoint.size("shared_expert_intermediate_size", "expert_shared_feed_forward_length")
-        return Mixture.load(layer / "mlp", config, routing, shared_size=shared_size, shared_gate=True)
+        return gated_mixture(layer, config)
 
     def block(layer: WeightLoader, index: int) -> Block:
         return Block.load(layer, config, mixer(layer, index), mixture(layer, index))
 
     return Decoder.load(weights, config, block)
+
+
+def gated_attention(layer: WeightLoader, config: Config, heads: Heads) -> GatedAttention:
+    projected = {"q_proj": 2 * heads.count, "k_proj": heads.kv_count, "v_proj": heads.kv_count}
+    return GatedAttention.load(layer / "self_attn", config, heads, qk_norm=True, projected_heads=projected)
+
+
+def gated_mixture(layer: WeightLoader, config: Config) -> Mixture:
+    """Its shared expert has a gate."""
+    checkpoint = layer.checkpoint
+    routing = read_routing(checkpoint, renormalise=bool(checkpoint.get("norm_topk_prob", default=True)))
+    shared_size = checkpoint.size("shared_expert_intermediate_size", "expert_shared_feed_forward_length")
+    return Mixture.load(layer / "mlp", config, routing, shared_size=shared_size, shared_gate=True)

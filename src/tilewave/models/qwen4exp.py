@@ -11,7 +11,7 @@ from tilewave.layers.batch import Batch
 from tilewave.layers.cache import Cache, CacheSpec, PagedKV, RecurrentState
 from tilewave.layers.config import NEOX, Config, Heads, layer_types, pattern
 from tilewave.layers.decoder import Decoder, Mixer
-from tilewave.layers.experts import Mixture, read_routing
+from tilewave.layers.experts import Mixture
 from tilewave.layers.gated_delta import DeltaHeads, GatedDelta
 from tilewave.layers.indexer import Indexer
 from tilewave.layers.ngrams import NgramEmbeddings
@@ -94,9 +94,6 @@ def build(weights: WeightLoader) -> Decoder:
     delta_heads, streams = DeltaHeads.read(checkpoint, cycled=checkpoint.is_gguf), stream_count(weights)
     default = pattern(checkpoint, config, "attention.recurrent_layers", "full_attention_interval", period=4)
     recurrent = layer_types(checkpoint, config, "linear_attention", default, full="indexed_attention")
-    routing = read_routing(checkpoint, renormalise=bool(checkpoint.get("norm_topk_prob", default=True)))
-    shared_size = checkpoint.size("shared_expert_intermediate_size", "expert_shared_feed_forward_length")
-    projected = {"q_proj": 2 * heads.count, "k_proj": heads.kv_count, "v_proj": heads.kv_count}
     with checkpoint.reading_settings():
         with_ngrams = checkpoint.get("ple.layers") or [
             number - 1 for number in checkpoint.get("ple_layer_ids", default=[])
@@ -109,9 +106,7 @@ def build(weights: WeightLoader) -> Decoder:
             return replace(
                 GatedDelta.load(layer / "linear_attn", config, delta_heads), gating=checkpoint.get("output_gate_type")
             )
-        dense = qwen3next.GatedAttention.load(
-            layer / "self_attn", config, heads, qk_norm=True, projected_heads=projected
-        )
+        dense = qwen3next.gated_attention(layer, config, heads)
         return IndexedAttention(**vars(dense), indexer=Indexer.load(layer / "self_attn.indexer", config, index))
 
     def block(layer: WeightLoader, index: int) -> StreamsBlock:
@@ -120,7 +115,7 @@ def build(weights: WeightLoader) -> Decoder:
             StreamGates.load(layer / "attn_hyper_connection", config),
             mixer(layer, index),
             StreamGates.load(layer / "mlp_hyper_connection", config),
-            Mixture.load(layer / "mlp", config, routing, shared_size=shared_size, shared_gate=True),
+            qwen3next.gated_mixture(layer, config),
         )
 
     last = StreamGates.load(weights / "model.hyper_connection_mixer", config, writes=False)
