@@ -12,7 +12,7 @@ import torch
 
 from tilewave.checkpoints.tokenizer import Tokenizer
 from tilewave.errors import ModelError, TilewaveError
-from tilewave.formats.qtensor import Stored
+from tilewave.formats.qtensor import QTensor, Stored
 from tilewave.formats.table import Format
 from tilewave.ops.rope import Rope
 from tilewave.runtime.arguments import integer, number, positive
@@ -53,6 +53,10 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def read(self, name: str, device: torch.device) -> Stored: ...
+
+    @abstractmethod
+    def mapped(self, name: str) -> QTensor:
+        """A matrix in ggml's blocks, whose rows are read from its file only when they are touched."""
 
     @abstractmethod
     def tokenizer(self) -> Tokenizer: ...

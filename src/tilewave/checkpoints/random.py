@@ -10,7 +10,7 @@ from tilewave.checkpoints.checkpoint import Checkpoint, TensorInfo
 from tilewave.checkpoints.shapes import MODELS
 from tilewave.checkpoints.tokenizer import Tokenizer
 from tilewave.errors import ModelError
-from tilewave.formats.qtensor import Stored
+from tilewave.formats.qtensor import QTensor, Stored, each_plane
 from tilewave.formats.random import random_blocks
 from tilewave.formats.table import FORMATS, Format
 
@@ -59,6 +59,13 @@ class RandomCheckpoint(Checkpoint):
             return random_blocks(shape, format.name, device, seed, gain)
         source = torch.Generator(device).manual_seed(seed)
         return torch.randn(shape, device=device, generator=source).mul_(gain * shape[-1] ** -0.5)
+
+    def mapped(self, name: str) -> QTensor:
+        """All its rows are one, so it takes no memory."""
+        rows, columns = shape = self._asked[name].shape
+        format = self._format(name, shape)
+        row = random_blocks([1, columns], format.name if format.fused else "q8_0", torch.device("cpu"))
+        return each_plane(row, lambda plane: plane.expand(rows, -1))
 
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.description, None, [])

@@ -20,7 +20,7 @@ from tilewave.checkpoints.hub import Repository
 from tilewave.checkpoints.quantized.stored import Files, Weight
 from tilewave.checkpoints.tokenizer import Tokenizer
 from tilewave.errors import FallbackWarning, ModelError
-from tilewave.formats.qtensor import Stored
+from tilewave.formats.qtensor import QTensor, Stored, over_blocks
 from tilewave.formats.table import named
 
 MAX_JSON_BYTES = 2**26
@@ -165,6 +165,12 @@ class SafetensorsCheckpoint(Checkpoint):
     def read(self, name: str, device: torch.device) -> Stored:
         stored = self._stored_names[name]
         return self._quantized[stored].read(device) if stored in self._quantized else self._files.read(stored, device)
+
+    def mapped(self, name: str) -> QTensor:
+        stored, (shape, format) = self._stored_names[name], self.tensors[name]
+        if format is None or format.fused:
+            raise ModelError(f"{name} must hold 16-bit floats, or FP8 with one scale for the whole table")
+        return over_blocks(self._homes[stored].get_tensor(stored).view(torch.uint8), format, shape)
 
     def scale(self, name: str) -> torch.Tensor | None:
         weight = self._quantized.get(self._stored_names.get(name, ""))

@@ -107,6 +107,16 @@ class WeightLoader:
         self._constants.add(name)
         return cast(Tensor, self.checkpoint.read(name, torch.device("cpu"))).tolist()
 
+    def mapped(self, name: str, rows: int, columns: int) -> tuple[QTensor, float]:
+        """A matrix that stays in its file, and its scale. It does not count among the weights."""
+        self._check(name, [rows, columns])
+        name = self._prefix + name
+        del self._asked[name]
+        self._constants.add(name)
+        if (scale := self.checkpoint.scale(name)) is not None and scale.numel() > 1:
+            raise ModelError(f"{name} has a scale for each row; tilewave reads such a table with at most one")
+        return self.checkpoint.mapped(name), 1.0 if scale is None else scale.item()
+
     def matrices(self, rows: Mapping[str, int], columns: int, stacked: int = 0) -> list[Stored]:
         """The named matrices, or stacks of that many. One with a scale is unpacked, so as to take it in."""
         self._unpacked.update(

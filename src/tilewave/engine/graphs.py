@@ -3,7 +3,7 @@
 import gc
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -11,7 +11,6 @@ from queue import SimpleQueue
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tilewave.runtime.context import setting
 from tilewave.runtime.crossing import cutter
@@ -69,7 +68,7 @@ class Graphs:
 
 
 class _Segments:
-    """A CUDA graph for each device that a step visits, with the copies between them."""
+    """A CUDA graph for each device that a step visits, with the copies and calls between them."""
 
     def __init__(self, pool: Any) -> None:
         self._pool = pool
@@ -80,6 +79,8 @@ class _Segments:
         with setting(cutter, self._cut), self._capture:
             self._begin(device)
             step()
+            if len(self._replays) > 1:
+                self._end()
         return self._replays
 
     def _begin(self, device: torch.device) -> None:
@@ -90,20 +91,14 @@ class _Segments:
         self._capture.callback(graph.capture_end)
         self._replays.append(graph.replay)
 
-    def _cut(self, tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+    def _cut(self, between: Replay, device: torch.device) -> None:
+        self._end()
+        self._replays.append(between)
+        self._begin(device)
+
+    def _end(self) -> None:
         torch.zeros(1, device=self._device)  # PyTorch warns of a graph with no kernel
         self._capture.close()
-        copies: list[Tensor] = []
-        self._replays.append(partial(_copy, copies, list(tensors)))
-        self._begin(device)
-        copies += [torch.empty_like(tensor, device=device) for tensor in tensors]
-        torch.zeros(1, device=device)  # after those, whose memory it must not share
-        return list(copies)
-
-
-def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    for target, source in zip(targets, sources, strict=True):
-        target.copy_(source, non_blocking=True)
 
 
 _Capture = tuple[Future[list[Replay]], Callable[[], list[Replay]]]

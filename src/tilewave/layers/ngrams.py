@@ -10,16 +10,15 @@ from torch import Tensor
 
 from tilewave.checkpoints.weights import WeightLoader
 from tilewave.errors import ModelError
-from tilewave.formats.qtensor import Stored
 from tilewave.layers.batch import Batch
 from tilewave.layers.config import Config
 from tilewave.layers.gated_delta import load_taps
 from tilewave.layers.linear import Linear
+from tilewave.layers.mapped_table import MappedTable
 from tilewave.layers.norm import RmsNorm
 from tilewave.layers.streams import load_stream_norm, stream_count
 from tilewave.ops.convolve import convolve
 from tilewave.ops.convolve.problem import MAX_WIDTH
-from tilewave.ops.embed import embed
 
 _CONSTANTS = {  # GGUF's keys, and the tensors of safetensors
     "ple.layer_multipliers": "layer_multipliers",
@@ -52,7 +51,7 @@ class Hashes:
 @dataclass(frozen=True)
 class NgramEmbeddings:
     hashes: Hashes
-    table: Stored
+    table: MappedTable
     projection: Linear  # to a key for each stream, and one value
     key_norm: RmsNorm
     query_norm: RmsNorm
@@ -83,7 +82,7 @@ class NgramEmbeddings:
     def __call__(self, streams: Tensor, batch: Batch, states: list[Tensor]) -> Tensor:
         """The streams, with the embeddings added."""
         shape = self.key_norm.weight.shape
-        embedded = embed(self.table, self.hashes(batch, states[0]).flatten(), streams.dtype).view(len(streams), -1)
+        embedded = self.table(self.hashes(batch, states[0]).flatten(), streams.dtype).view(len(streams), -1)
         keys, value = self.projection(embedded).tensor_split([streams.shape[1]], 1)
         products = self.key_norm.apply(keys.unflatten(1, shape)) * self.query_norm.apply(streams.unflatten(1, shape))
         scores = products.sum(2, keepdim=True, dtype=torch.float32) / shape[1] ** 0.5
@@ -121,14 +120,16 @@ def _load_hashes(weights: WeightLoader, longest: int) -> tuple[Hashes, int]:
     return Hashes(end_token, *(tensor.to(device) for tensor in tensors)), int((offsets + sizes).max())
 
 
-def _load_table(weights: WeightLoader, rows: int, row_size: int) -> Stored:
+def _load_table(weights: WeightLoader, rows: int, row_size: int) -> MappedTable:
     """Safetensors hold it in shards. Either way it may have spare rows."""
     names = list(takewhile(weights.has, (f"ngram_embedding.shard_{index}.weight" for index in count())))
-    parts = {
-        name: info.shape[0] if (info := weights.info(name)) and info.shape else rows
-        for name in names or ["ngram_embedding.weight"]
-    }
-    table, *others = weights.joining().matrices(parts, row_size)
-    if others or len(table) < rows:
+    shards, scales = zip(
+        *(
+            weights.mapped(name, info.shape[0] if (info := weights.info(name)) and info.shape else rows, row_size)
+            for name in names or ["ngram_embedding.weight"]
+        ),
+        strict=True,
+    )
+    if len({shard.format for shard in shards}) > 1 or len(set(scales)) > 1 or sum(map(len, shards)) < rows:
         raise ModelError(f"the n-gram table of {weights.checkpoint.description} must have {rows} rows, of one format")
-    return table
+    return MappedTable(shards, scales[0])

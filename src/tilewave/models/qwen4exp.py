@@ -16,7 +16,7 @@ from tilewave.layers.gated_delta import DeltaHeads, GatedDelta
 from tilewave.layers.indexer import Indexer
 from tilewave.layers.ngrams import NgramEmbeddings
 from tilewave.layers.norm import Input
-from tilewave.layers.streams import StreamGates, stream_count
+from tilewave.layers.streams import Output, StreamGates, stream_count
 from tilewave.models import qwen3next
 from tilewave.ops.norm import times_sigmoid
 from tilewave.ops.sparse import sparse_attention
@@ -78,10 +78,9 @@ class StreamsBlock:
     def __call__(self, x: Tensor, batch: Batch, cache: Any) -> Tensor:
         if self.ngrams:
             x, cache = self.ngrams(x, batch, cache[2:]), cache[:2]
-        mixed, shares = self.mixer_gates.read(x)
-        x = self.mixer_gates.write(x, self.mixer(mixed, batch, cache), shares)
-        mixed, shares = self.mlp_gates.read(x)
-        return self.mlp_gates.write(x, self.mlp(mixed), shares)
+        x, mixed, shares = self.mixer_gates.read(x)
+        x, mixed, shares = self.mlp_gates.read(x, Output(self.mixer(mixed, batch, cache), shares))
+        return self.mlp_gates.write(x, Output(self.mlp(mixed), shares))
 
 
 def build(weights: WeightLoader) -> Decoder:
@@ -124,6 +123,6 @@ def build(weights: WeightLoader) -> Decoder:
         config,
         block,
         prologue=lambda x, _: x.repeat(1, streams),
-        norm=lambda x: last.read(x)[0],
+        norm=lambda x: last.read(x)[1],
         predicts=False,
     )

@@ -28,6 +28,7 @@ _OPS = (
     "recurrent",
     "convolve",
     "norm",
+    "streams",
     "embed",
     "sample",
     "prepare",

@@ -1,5 +1,6 @@
 """A model in GGUF: one file or its shards."""
 
+import mmap
 import os
 import re
 from collections.abc import Mapping
@@ -136,6 +137,15 @@ class GgufCheckpoint(Checkpoint):
             if memory.is_exhaustion(error):
                 raise
             raise ModelError(f"{name} cannot be read from {entry.path}: {error}") from None
+
+    def mapped(self, name: str) -> QTensor:
+        entry = self._entries[name]
+        with entry.path.open("rb") as file:
+            pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        if hasattr(mmap, "MADV_RANDOM"):  # or each row would bring dozens of pages
+            pages.madvise(mmap.MADV_RANDOM)
+        raw = torch.frombuffer(pages, dtype=torch.uint8, count=entry.size, offset=entry.start)
+        return over_blocks(raw, entry.format, entry.shape)
 
     def tokenizer(self) -> Tokenizer:
         present = self.metadata.get("tokenizer.ggml.model", "none") not in ("none", "no_vocab")

@@ -23,13 +23,15 @@ def fp8(files: Files, settings: Mapping[str, Any]) -> Iterator[Weight]:
     for module in files.modules_with("weight", "F8_E4M3"):
         codes, inverse = f"{module}.weight", f"{module}.weight_scale_inv"
         scales = inverse if inverse in files else f"{module}.weight_scale"
+        table, is_shard, _ = module.partition(".shard_")  # which stays in its file, and shares one scale
+        scales = f"{table}.weight_scale" if is_shard else scales
         shape, scale_shape = files.shape(codes), files.shape(scales)
         weight = partial(Weight, codes, (codes, scales), shape)
         is_by_row = prod(scale_shape) == 1 or scale_shape in (shape[:1], [shape[0], 1])
         block = [shape[0] // prod(scale_shape), shape[1]] if is_by_row else _block_of(settings)
         if not is_by_row:
             files.expect(scales, *map(ceil_div, shape, block))
-        if shape[1] % _BY_ROW.block == 0 and block[1] % _BY_ROW.block == 0:
+        if shape[1] % _BY_ROW.block == 0 and block[1] % _BY_ROW.block == 0 and not is_shard:
             format = _BY_ROW if is_by_row else _BY_BLOCK
             yield weight(format, partial(_fp8_blocks, files, codes, scales, block, format))
         elif is_by_row:

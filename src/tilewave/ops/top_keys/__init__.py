@@ -23,17 +23,21 @@ def top_keys(
     count: int,
     *,
     block_size: int = 1,
+    weights: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """The `slots` for `sparse_attention`, int32 [T, (count + 1) * block_size - 1].
 
     `index` [pages, blocks of a page, D] has a key for each block of tokens. Its score for q [T, H, D] is the sum over
-    the heads of relu(q . key). Query t lies at `positions[t]` of the sequence with pages `block_table[sequences[t]]`.
-    It gets the `count` best of the blocks that are complete by then, in their order, and the tokens since the last one.
+    the heads of relu(q . key), times any `weights` [T, H]. Query t lies at `positions[t]` of the sequence with pages
+    `block_table[sequences[t]]`. It gets the `count` best of the blocks that are complete by then, in their order, and
+    the tokens since the last one.
     """
     if is_dynamo_compiling():
-        return _COMPILED(q, index, block_table, sequences, positions, count, block_size, backend)
+        return _COMPILED(q, index, block_table, sequences, positions, count, block_size, weights, backend)
     tensors = {"q": q, "index": index, "block_table": block_table, "sequences": sequences, "positions": positions}
+    if weights is not None:
+        tensors["weights"] = weights
     return _TOP_KEYS(tensors, (count, block_size), backend)["out"]
 
 

@@ -23,13 +23,15 @@ class TopKeysCase:
     heads: int = 3
     size: int = 32
     dtype: torch.dtype = torch.float16
+    is_weighted: bool = False
 
     op = "top_keys"
 
     @property
     def name(self) -> str:
         lengths = "+".join(f"{queries} on {tokens}" for queries, tokens in self.lengths)
-        return f"{type_name(self.dtype)},{lengths},{self.count} blocks of {self.block_size},{self.heads}x{self.size}"
+        heads = f"{self.heads}x{self.size}{',weighted' if self.is_weighted else ''}"
+        return f"{type_name(self.dtype)},{lengths},{self.count} blocks of {self.block_size},{heads}"
 
     @property
     def operations(self) -> int:
@@ -46,12 +48,14 @@ class TopKeysCase:
         table = torch.randperm(pages, generator=random.host).view(len(self.lengths), -1)
         shapes = (len(places), self.heads, self.size), (pages, _PAGE_SIZE // size, self.size)
         q, index = (random.normal(*shape, dtype=self.dtype).round() for shape in shapes)
+        weights = random.normal(*q.shape[:2]).round() if self.is_weighted else None
 
         def error(out: Tensor) -> float:
             for row in range(0, len(places), max(len(places) // _CHECKED_QUERIES, 1)):
                 (owner, at), complete = places[row], (places[row][1] + 1) // size
                 keys = index.cpu()[table[owner]].flatten(0, 1)[:complete].double()
-                scores = (q[row].cpu().double() @ keys.T).clamp(min=0).sum(0).tolist()
+                factors = 1 if weights is None else weights[row, :, None].cpu()
+                scores = ((q[row].cpu().double() @ keys.T).clamp(min=0) * factors).sum(0).tolist()
                 best = sorted(sorted(range(complete), key=lambda block: -scores[block])[: self.count])
                 tokens = [token for block in best for token in range(block * size, (block + 1) * size)]
                 tokens += [-1] * (self.count * size - len(tokens)) + list(range(complete * size, at + 1))
@@ -64,7 +68,8 @@ class TopKeysCase:
             return 0.0
 
         lists = (random.indices([place[side] for place in places]) for side in (0, 1))
-        return Trial(top_keys, (q, index, random.indices(table), *lists, self.count), {"block_size": size}, error, 0.0)
+        options = {"block_size": size, "weights": weights}
+        return Trial(top_keys, (q, index, random.indices(table), *lists, self.count), options, error, 0.0)
 
 
 def conformance() -> Iterator[TopKeysCase]:
@@ -72,4 +77,5 @@ def conformance() -> Iterator[TopKeysCase]:
     yield base
     yield replace(base, lengths=((2, 2100),), count=1500, block_size=1, heads=1, size=8, dtype=torch.float32)
     yield replace(base, lengths=((2, 300), (1, 16)), block_size=16, heads=4, size=128, dtype=torch.bfloat16)
+    yield replace(base, lengths=((3, 4500), (2, 40)), count=30, block_size=1, is_weighted=True)
     yield replace(base, lengths=((0, 5),))

@@ -16,7 +16,8 @@ _ITEMS = 64
 def plan(problem: Selection) -> CpuPlan:
     items = min(problem.q.shape[0], _ITEMS)
     scores = TensorSpec.new("scores", (items, problem.most_blocks), torch.int32)
-    arrays = problem.q, problem.index, problem.block_table, problem.sequences, problem.positions, scores, problem.out
+    lists = problem.block_table, problem.sequences, problem.positions
+    arrays = problem.q, problem.weights, problem.index, *lists, scores, problem.out
     return CpuPlan(
         [Task(top_keys, items, (*arrays, problem.count, problem.block_size, Fixed(problem.q.shape[2])))], [scores]
     )
@@ -25,6 +26,7 @@ def plan(problem: Selection) -> CpuPlan:
 def top_keys(
     item: Value,
     q: Array,
+    weights: Array | None,
     index: Array,
     block_table: Array,
     sequences: Array,
@@ -35,7 +37,7 @@ def top_keys(
     block_size: Value,
     head_size: int,
 ) -> None:
-    """No score is negative, so their bits sort as they do."""
+    """Scores are kept as integers in the same order."""
     (pages, page_blocks, _), scores = index.shape, all_scores[item]
     for token in each(item, q.shape[0], all_scores.shape[0]):
         table = block_table[ir.clamp(sequences[token], 0, block_table.shape[0] - 1)]
@@ -43,11 +45,12 @@ def top_keys(
         complete = length // block_size
         for block in each(0, complete):
             key = index[ir.clamp(table[block // page_blocks], 0, pages - 1), block % page_blocks]
-            scores[block] = _score(q[token], key, head_size).view("i32") & 0x7FFFFFFF
+            bits = _score(q[token], weights and weights[token], key, head_size).view("i32")
+            scores[block] = where(bits < 0, -1 - (bits & 0x7FFFFFFF), bits)
 
-        least = Variable(0)  # the lowest score that is chosen, found bit by bit
-        for bit in each(0, 31):
-            trial = least.value | ir.constant(2**30, "i64") >> bit
+        least = Variable(1 - 2**31)  # the lowest score that is chosen, found bit by bit
+        for bit in each(0, 32):
+            trial = ir.minimum(least.value + (ir.constant(2**31, "i64") >> bit), 2**31 - 1)
             least.value = where(_count_above(scores, complete, trial - 1) >= count, trial, least.value)
         ties, filled = Variable(count - _count_above(scores, complete, least.value)), Variable(0)
         for place in each(0, out.shape[1]):
@@ -62,11 +65,12 @@ def top_keys(
             _list(out[token], count * block_size, table, index, complete, block_size, length % block_size)
 
 
-def _score(heads: Array, key: Array, size: int) -> Value:
+def _score(heads: Array, weights: Array | None, key: Array, size: int) -> Value:
     total = Variable(ir.constant(0, "float"))
     for head in each(0, heads.shape[0]):
         query = heads[head]
-        total.value += ir.maximum(0.0, maths.total(size, lambda lanes: query[lanes] * key[lanes]))  # noqa: B023 (it is called at once)
+        score = ir.maximum(0.0, maths.total(size, lambda lanes: query[lanes] * key[lanes]))  # noqa: B023 (it is called at once)
+        total.value += score * weights[head] if weights else score
     return total.value
 
 

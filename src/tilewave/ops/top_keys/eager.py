@@ -20,7 +20,10 @@ def run(problem: Selection, tensors: Tensors) -> None:
         for rows in (sequences == sequence).nonzero()[:, 0].split(step):
             lengths = tensors["positions"][rows, None].clamp(-1, most * size - 1) + 1
             complete = lengths // size
-            scores = (tensors["q"][rows].float() @ keys.T).relu().sum(1).where(blocks < complete, -1.0)
+            by_head = (tensors["q"][rows].float() @ keys.T).relu()
+            if problem.weights:
+                by_head *= tensors["weights"][rows, :, None]
+            scores = by_head.sum(1).where(blocks < complete, -torch.inf)
             best = scores.sort(descending=True, stable=True).indices[:, : problem.count].sort().values
             chosen = pad(best.where(best < complete, most), (0, problem.count - best.shape[1]), value=most)
             tokens = (torch.cat([chosen, complete], 1)[..., None] * size + offsets).flatten(1)[:, :-1]

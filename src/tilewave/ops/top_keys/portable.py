@@ -1,6 +1,7 @@
 """The `triton` back end of `top_keys`: `score` writes every block's score, and `select` lists each query's best.
 
-No score is negative, so their bits sort as they do. `select` finds the lowest chosen one two bits at a time.
+Scores are kept as integers in the same order, so the lowest chosen one can be found two bits at a time. That takes 16
+passes, so `select` first narrows a long row down to the blocks that reach a lower bound, which are few.
 """
 
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import triton
 import triton.language as tl
 
 from tilewave.kernels.addressing import Rows, clamp, entries, load_columns, load_rows, row_start, rows
-from tilewave.kernels.numbers import INTERPRETED, operand
+from tilewave.kernels.numbers import INTERPRETED, decode, operand
 from tilewave.kernels.overlap import pdl_wait
 from tilewave.ops.top_keys.problem import Selection
 from tilewave.runtime.launch import Launch, Plan, ceil_div, options, power_of_two
@@ -19,7 +20,8 @@ from tilewave.target import Target
 
 SCORED = tl.constexpr(64)  # blocks in a tile
 SCANNED = tl.constexpr(64 if INTERPRETED else 2048)
-_MOST_SCORES = 2**26  # that are held at once
+_LOWEST = tl.constexpr(-(2**31))
+_MOST_SCORES = 2**25  # that are held at once
 
 
 class Blocks(NamedTuple):
@@ -41,7 +43,7 @@ def plan(problem: Selection, target: Target) -> Plan:
     )  # type: ignore[call-arg]
     is_half, step = problem.q.dtype.itemsize == 2, max(_MOST_SCORES // most, 1)
     queries = 64 if tokens > 128 and is_half and not target.is_amd else 16
-    scores = TensorSpec.new("scores", (min(step, tokens), most), torch.float32)
+    scores, numbers = (TensorSpec.new(name, (min(step, tokens), most), torch.int32) for name in ("scores", "numbers"))
     launches = []
     for first in range(0, tokens, step):
         count = min(step, tokens - first)
@@ -52,13 +54,20 @@ def plan(problem: Selection, target: Target) -> Plan:
         )
         shared = blocks, rows(scores), first
         sizes = size, max(power_of_two(size), 16), queries, target.has_pdl
-        scoring = *shared, rows(problem.q), rows(problem.index), count, heads, *sizes
-        selecting = *shared, entries(problem.out), problem.count, power_of_two(problem.block_size), target.has_pdl
+        scoring = *shared, rows(problem.q), entries(problem.weights), rows(problem.index), count, heads, *sizes
+        selecting = (
+            *shared,
+            rows(numbers),
+            entries(problem.out),
+            problem.count,
+            power_of_two(problem.block_size),
+            target.has_pdl,
+        )
         launches += [
             Launch("score", score, grid, scoring, options(target, 4, resident=2), f"{queries} queries a tile", is_half),
             Launch("select", select, (count,), selecting, options(target, 8, resident=1)),
         ]
-    return Plan(launches, [scores])
+    return Plan(launches, [scores, numbers])
 
 
 @triton.jit
@@ -81,6 +90,7 @@ def score(
     scores: Rows,
     first: tl.tensor,
     q: Rows,
+    weights: Rows,
     index: Rows,
     count: tl.tensor,
     heads: tl.tensor,
@@ -112,14 +122,71 @@ def score(
                     )
                     keys = operand(load_columns(index, starts, block < end, channels, SIZE), dtype)
                     products = tl.dot(queries, keys, products, input_precision="ieee")
-                total += tl.where(products > 0, products, 0.0)
-            tl.store(row_start(scores, (row,))[:, None] + block[None, :], total, block[None, :] < complete[:, None])
+                products = tl.where(products > 0, products, 0.0)
+                if weights is not None:
+                    products *= decode(tl.load(row_start(weights, (token, head + 0 * token))), tl.float32)[:, None]
+                total += products
+            bits = total.to(tl.int32, bitcast=True)
+            ordered = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
+            tl.store(row_start(scores, (row,))[:, None] + block[None, :], ordered, block[None, :] < complete[:, None])
 
 
 @triton.jit
-def _load_bits(scores: Rows, block: tl.tensor, complete: tl.tensor) -> tl.tensor:
-    """Negative past the end."""
-    return tl.load(row_start(scores, (tl.program_id(0),)) + block, block < complete, -1.0).to(tl.int32, bitcast=True)
+def _load(rows: Rows, places: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """From this program's row."""
+    return tl.load(row_start(rows, (tl.program_id(0),)) + places, places < length, _LOWEST)
+
+
+@triton.jit
+def _search(first: tl.tensor, scores: Rows, length: tl.tensor, count: tl.tensor, bits: tl.tensor) -> tl.tuple:
+    """The leading bits of the `count`-th highest score, and how many scores lie past all that begin so.
+
+    `first` has the scores up to SCANNED.
+    """
+    least, above = _LOWEST + 0 * count, 0 * count
+    for done in range(0, bits, 2):
+        unit = 1 << (30 - done)
+        low, middle, high = least + unit, least + unit + unit, least + unit + unit + unit
+        ones, twos, threes = (first >= low).to(tl.int32), (first >= middle).to(tl.int32), (first >= high).to(tl.int32)
+        for start in range(SCANNED, length, SCANNED):
+            some = _load(scores, start + tl.arange(0, SCANNED), length)
+            ones, twos, threes = ones + (some >= low), twos + (some >= middle), threes + (some >= high)
+        one, two, three = _sums(ones, twos, threes)
+        least = tl.where(three >= count, high, tl.where(two >= count, middle, tl.where(one >= count, low, least)))
+        above = tl.where(one < count, one, tl.where(two < count, two, tl.where(three < count, three, above)))
+    return least, above
+
+
+@triton.jit
+def _sums(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tuple:
+    """With one round of barriers. The interpreter would call `_add_three` for each element."""
+    return (tl.sum(a), tl.sum(b), tl.sum(c)) if INTERPRETED else tl.reduce((a, b, c), 0, _add_three)
+
+
+@triton.jit
+def _add_three(a: tl.tensor, b: tl.tensor, c: tl.tensor, x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tuple:
+    return a + x, b + y, c + z
+
+
+@triton.jit
+def _narrow(scores: Rows, numbers: Rows, complete: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Move the scores that may be chosen to the row's start, list their blocks, and return how many they are.
+
+    Each lane's highest score is another block's, so no chosen score is under the `count`-th highest of those.
+    """
+    lanes, peaks = tl.arange(0, SCANNED), tl.full([SCANNED], _LOWEST, tl.int32)
+    for start in tl.range(0, complete, SCANNED, loop_unroll_factor=4):
+        peaks = tl.maximum(peaks, _load(scores, start + lanes, complete))
+    bound, kept, coming = _search(peaks, scores, 0, count, 20)[0], 0 * count, _load(scores, lanes, complete)
+    for start in range(0, complete, SCANNED):
+        some, coming = coming, _load(scores, start + SCANNED + lanes, complete)
+        is_kept = (some >= bound) & (start + lanes < complete)
+        places = kept + tl.cumsum(is_kept.to(tl.int32)) - 1
+        kept += tl.sum(is_kept.to(tl.int32))  # by which time every thread has read what is now overwritten
+        tl.store(row_start(scores, (tl.program_id(0),)) + places, some, is_kept)
+        tl.store(row_start(numbers, (tl.program_id(0),)) + places, start + lanes, is_kept)
+    tl.debug_barrier()
+    return kept
 
 
 @triton.jit
@@ -133,6 +200,7 @@ def select(
     blocks: Blocks,
     scores: Rows,
     first: tl.tensor,
+    numbers: Rows,
     out: Rows,
     count: tl.tensor,
     WIDTH: tl.constexpr,
@@ -142,25 +210,19 @@ def select(
     token, lanes = first + tl.program_id(0), tl.arange(0, SCANNED)
     sequence, length = _find_query(blocks, token)
     complete = length // blocks.size
-    least, above = 0, 0  # the lowest chosen score so far, and how many lie past all that it may yet become
-    for done in range(0, tl.where(complete > count, 32, 0), 2):
-        unit = 1 << (30 - done)
-        ones, twos, threes = tl.zeros_like(lanes), tl.zeros_like(lanes), tl.zeros_like(lanes)
-        for start in range(0, complete, SCANNED):
-            bits = _load_bits(scores, start + lanes, complete)
-            digit = tl.where(bits >= least, (bits - least) >> (30 - done), 0)
-            ones, twos, threes = ones + (digit >= 1), twos + (digit >= 2), threes + (digit >= 3)
-        one, two, three = tl.sum(ones), tl.sum(twos), tl.sum(threes)
-        least += unit * ((one >= count).to(tl.int32) + (two >= count).to(tl.int32) + (three >= count).to(tl.int32))
-        above = tl.where(one < count, one, tl.where(two < count, two, tl.where(three < count, three, above)))
+    is_narrowed, left = (complete > SCANNED) & (count < SCANNED), complete
+    if is_narrowed:
+        left = _narrow(scores, numbers, complete, count)
+    least, above = _search(_load(scores, lanes, left), scores, left, count, tl.where(left > count, 32, 0))
 
     filled, ties = 0, count - above
-    for start in range(0, complete, SCANNED):
-        bits = _load_bits(scores, start + lanes, complete)
-        is_tie = (bits == least).to(tl.int32)
-        is_chosen = (bits > least) | ((bits == least) & (tl.cumsum(is_tie) <= ties))
+    for start in range(0, left, SCANNED):
+        some = _load(scores, start + lanes, left)
+        block = tl.where(is_narrowed, _load(numbers, start + lanes, left * is_narrowed), start + lanes)
+        is_tie = ((some == least) & (start + lanes < left)).to(tl.int32)
+        is_chosen = (some > least) | ((is_tie > 0) & (tl.cumsum(is_tie) <= ties))
         place = (filled + tl.cumsum(is_chosen.to(tl.int32)) - 1) * blocks.size
-        slot = _first_slot(blocks, sequence, start + lanes, is_chosen)
+        slot = _first_slot(blocks, sequence, block, is_chosen)
         for offset in range(blocks.size):
             tl.store(row_start(out, (token, place + offset)), slot + offset, is_chosen)
         filled, ties = filled + tl.sum(is_chosen.to(tl.int32)), ties - tl.sum(is_tie)

@@ -23,6 +23,7 @@ class Selection:
     block_table: TensorSpec
     sequences: TensorSpec
     positions: TensorSpec
+    weights: TensorSpec | None
     count: int
     block_size: int
     out: TensorSpec
@@ -41,7 +42,7 @@ def check(buffers: TensorSpecs, settings: tuple[Any, Any]) -> Selection:
     count = integer("count", settings[0], least=1, most=MAX_COUNT)
     block_size = integer("block_size", settings[1], least=1, most=MAX_BLOCK_SIZE)
     q = buffers["q"].expect(FLOATS, "tokens", "heads", "head_size")
-    tokens, _, size = q.shape
+    tokens, heads, size = q.shape
     index = buffers["index"].expect([q.dtype], "pages", "blocks", size)
     table = buffers["block_table"].expect(INDICES, "sequences", "pages")
     most_tokens = max(index.shape[0], table.shape[1]) * index.shape[1] * block_size
@@ -52,7 +53,8 @@ def check(buffers: TensorSpecs, settings: tuple[Any, Any]) -> Selection:
         )
     sequences, positions = (buffers[name].expect(INDICES, tokens) for name in ("sequences", "positions"))
     out = TensorSpec.new("out", (tokens, (count + 1) * block_size - 1), torch.int32)
-    return Selection(q, index, table, sequences, positions, count, block_size, out)
+    weights = buffers["weights"].expect(FLOATS, tokens, heads) if "weights" in buffers else None
+    return Selection(q, index, table, sequences, positions, weights, count, block_size, out)
 
 
 def check_values(problem: Selection, tensors: Tensors) -> None:

@@ -29,6 +29,7 @@ from tilewave.ops.route import Routing
 from tilewave.ops.route.cases import RouteCase
 from tilewave.ops.sample.cases import SampleCase
 from tilewave.ops.sparse.cases import SparseCase
+from tilewave.ops.streams.cases import StreamsCase
 from tilewave.ops.top_keys.cases import TopKeysCase
 from tilewave.runtime.tensor_spec import type_name
 
@@ -107,6 +108,8 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "d576/512 bfloat16", replace(sparse, heads=64, kv_heads=1, size=576, latent=512)
     for queries in (1, 512):
         yield f"d128 bfloat16 {queries} queries", TopKeysCase(((queries, 2**17),), 512, 4, 4, 128, torch.bfloat16)
+    for down, up in (("q4_K", "q5_0"), ("q6_K", "q8_0"), ("q4_0", "q4_0"), ("", "")):
+        yield f"{down or 'bfloat16'} streams", StreamsCase(((down, 324),), up, 320, size=2560, tokens=1)
     for rule in RULES:
         for size, dtype in ((64, torch.float16), (128, torch.bfloat16), (128, torch.float32), (256, torch.bfloat16)):
             yield f"d{size} {type_name(dtype)}", RecurrenceCase(rule, (64, 16, 32, size), dtype)
