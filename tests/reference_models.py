@@ -11,6 +11,7 @@ from tilewave.ops.case import nmse
 
 ROOT = Path(os.environ.get("TILEWAVE_MODELS", Path(__file__).parent / "models/reference"))
 FURTHER = ("qwen4exp", "nemotron_h_moe", "granitehybrid", "lfm2moe", "minimax-m2", "phi3", "mistral4", "step35")
+FURTHER += ("deepseek4",)
 FOLDERS = [*sorted(ROOT.iterdir()), *(ROOT.with_name("models-2") / name for name in FURTHER)]
 MODEL_FILES = [path for folder in FOLDERS for path in folder.glob("model.gguf")]
 

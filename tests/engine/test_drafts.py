@@ -3,9 +3,11 @@
 import json
 import random
 
+import flash_next
 import numpy as np
 import pytest
 import torch
+import transformers
 from reference_models import MODEL_FILES, ROOT
 from support import tilewave
 from tiny import engine_of, typist
@@ -51,11 +53,25 @@ class Dictation:
 @pytest.mark.parametrize("file", ["", "model.gguf"])
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_networks_logits_at_every_depth(name, file, monkeypatch):
+    expected = np.load(NETWORKS / name / "expected.npz")
+    model = with_network(name, file, draft_tokens=3, prefix_cache=False)
+    assert_drafts(model, expected["tokens"].tolist(), torch.from_numpy(expected[VARIANTS[name]]), monkeypatch)
+
+
+@needs_networks
+@pytest.mark.skipif(not hasattr(transformers, "Qwen4ExpForCausalLM"), reason="needs a newer transformers")
+@pytest.mark.parametrize("file", ["", "model.gguf"])
+def test_flash_nexts_prediction_block(file, tmp_path, monkeypatch):
+    text = np.load(NETWORKS / "qwen4exp/expected.npz")["tokens"][:27].tolist()
+    want = flash_next.with_prediction_block(NETWORKS / "qwen4exp", tmp_path, text)
+    options = {"dtype": "float32", "draft_tokens": 3, "prefix_cache": False, "context": 128}
+    assert_same_tokens(tw.load(tmp_path / file, **options), tw.load(tmp_path / file, **options, draft=None))
+    assert_drafts(tw.load(tmp_path / file, **options), text, want, monkeypatch)
+
+
+def assert_drafts(model, text, want, monkeypatch):
     """The model is dictated the reference's text. Each draft is fed it too, until it is spoiled at a random depth."""
-    expected, source = np.load(NETWORKS / name / "expected.npz"), random.Random(name)
-    text, want = expected["tokens"].tolist(), torch.from_numpy(expected[VARIANTS[name]])
-    model, errors = with_network(name, file, draft_tokens=3, prefix_cache=False), {}
-    runner = model._runner
+    runner, errors, source = model._runner, {}, random.Random(0)
     runner.graphs, head, depths = None, runner.drafter.network.head, []
     monkeypatch.setattr(parts_of(model)[0].engine._planner, "_drafters", [runner.drafter])
 
@@ -78,7 +94,7 @@ def test_a_networks_logits_at_every_depth(name, file, monkeypatch):
         with parts_of(model)[0].running([request]) as events:
             assert [event.token for event in events] == text[start:]
     assert {depth for _, depth in errors} == {1, 2, 3}
-    assert max(errors.values()) < 1e-8, errors
+    assert {place: error for place, error in errors.items() if not error < 1e-8} == {}
 
 
 def replies(model, prompts, **limits):

@@ -3,11 +3,14 @@
 import warnings
 
 import pytest
-from reference_models import FOLDERS, MODEL_FILES, error_in_a_batch, expected_of
+from reference_models import FOLDERS, MODEL_FILES, ROOT, error_in_a_batch, expected_of
 from support import DEVICE
 
 import tilewave as tw
+from tilewave import checkpoints
 from tilewave.errors import IgnoredWarning
+from tilewave.loading.blueprint import Blueprint
+from tilewave.loading.options import LoadOptions
 from tilewave.ops.case import nmse
 
 GGUF_FILES = [path for folder in FOLDERS for path in sorted(folder.glob("*.gguf"))]
@@ -69,3 +72,12 @@ def test_the_prefix_cache_changes_no_token(path):
         assert reply == plain.generate(prompt, max_new_tokens=7)
         prompt = [*prompt, *map(int, reply.split()), *tokens[50:61]]
     assert model.statistics.cached_tokens > 0
+
+
+@pytest.mark.skipif(not (ROOT.with_name("models-2")).is_dir(), reason="needs models-2 beside TILEWAVE_MODELS")
+@pytest.mark.parametrize("file", ["", "model.gguf"])
+def test_the_n_gram_table_is_not_loaded(file):
+    source = checkpoints.find(ROOT.with_name("models-2") / "qwen4exp" / file)
+    names = Blueprint.of(source, LoadOptions()).weights.names
+    assert [name for name in source.tensors if "ngram_embedding" in name]
+    assert not [name for name in names if "ngram_embedding" in name]

@@ -37,7 +37,7 @@ def placed(monkeypatch):
         with monkeypatch.context() as patches:
             patches.setattr(Blueprint, "fit", Fit(where, Needs(1, 1)))
             backend = None if DEVICE.type == "cuda" else "torch"
-            return tw.load(path, **{"dtype": "float32", "backend": backend, "gpu_layers": 99, "context": 128} | options)
+            return tw.load(path, **{"dtype": "float32", "backend": backend, "gpu_layers": 99, "context": 160} | options)
 
     return load
 

@@ -31,7 +31,7 @@ def in_stages(path, first, monkeypatch, **options):
 
     with monkeypatch.context() as patches:
         patches.setattr(Blueprint, "fit", property(fit))
-        return tw.load(path, dtype="float32", context=128, **options)
+        return tw.load(path, dtype="float32", context=160, **options)
 
 
 @on_each_first_device
@@ -46,7 +46,7 @@ def test_logits(path, first, monkeypatch):
 @on_each_first_device
 def test_drafts_roll_back_and_prefixes_resume_in_every_stage(first, monkeypatch):
     path, prompts = ROOT / "qwen35/model.gguf", [[1, 2, 3, 4, 5] * 9, [9, 8, 7], [1, 2, 3, 4, 5] * 7]
-    want = tw.load(path, dtype="float32", context=128, draft=None).generate(prompts, max_new_tokens=12)
+    want = tw.load(path, dtype="float32", context=160, draft=None).generate(prompts, max_new_tokens=12)
     model = in_stages(path, first, monkeypatch, draft=path, draft_tokens=3)
     for _ in range(2):
         assert model.generate(prompts, max_new_tokens=12) == want

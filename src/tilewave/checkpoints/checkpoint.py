@@ -63,7 +63,10 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def rename(self, names: Mapping[str, str]) -> None:
-        """Give tensors the names that the shared layers ask for. Each key is a part of a name in the files."""
+        """Give tensors the names that the shared layers ask for.
+
+        Each key is a part of a name in the files. For safetensors, "^" ties it to the name's start.
+        """
 
     def info(self, name: str, shape: list[int]) -> TensorInfo | None:
         """The tensor that an architecture asks for, expecting it to have `shape`."""

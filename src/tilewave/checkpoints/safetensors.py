@@ -146,7 +146,8 @@ class SafetensorsCheckpoint(Checkpoint):
                 continue
             name = _TEXT_PART.sub("" if "lm_head" in stored else "model.", stored) if self._text_only else stored
             for old, new in self._names.items():
-                name = f".{name}.".replace(f".{old}.", f".{new}.")[1:-1]
+                edge = "^" if old.startswith("^") else "."
+                name = f"{edge}{name}.".replace(f"{edge}{old.lstrip('^')}.", f"{edge}{new}.")[1:-1]
             if name in names:
                 raise ModelError(f"{self.description} has two tensors for one weight: {names[name]} and {stored}")
             names[name] = stored

@@ -47,7 +47,7 @@ MODELS = {
         "qwen4_exp_text", 248320, 2560, 48, (24, 2), **_experts(512, 10, 640), shared_expert_intermediate_size=640,
         linear_num_key_heads=16, linear_num_value_heads=48, linear_key_head_dim=128, linear_value_head_dim=128,
         partial_rotary_factor=0.25, output_gate_type="sigmoid", indexer_n_heads=4, indexer_head_dim=128,
-        indexer_budget=2048, indexer_compress_ratio=4, ple_layer_ids=[2], **_NGRAMS,
+        indexer_budget=2048, indexer_compress_ratio=4, ple_layer_ids=[2], num_nextn_predict_layers=1, **_NGRAMS,
     ),
     "glm-4.7-flash": _model(
         "glm4_moe_lite", 154880, 2048, 47, (20, 20), **_experts(64, 4, 1536), intermediate_size=10240,

@@ -107,6 +107,17 @@ class WeightLoader:
         self._constants.add(name)
         return cast(Tensor, self.checkpoint.read(name, torch.device("cpu"))).tolist()
 
+    def indices(self, name: str, *shape: int, below: int) -> Tensor:
+        """A table of int32 that count from 0."""
+        info, name = self.info(name), self._prefix + name
+        if info != TensorInfo(list(shape), None):
+            raise ModelError(f"the weights of {self.checkpoint.description} lack {name}, as {list(shape)} integers")
+        self._constants.add(name)
+        table = cast(Tensor, self.checkpoint.read(name, torch.device("cpu")))
+        if table.is_floating_point() or table.min() < 0 or table.max() >= below:
+            raise ModelError(f"{name} must hold integers from 0 to {below - 1}")
+        return table.to(self.device, torch.int32, copy=True)
+
     def mapped(self, name: str, rows: int, columns: int) -> tuple[QTensor, float]:
         """A matrix that stays in its file, and its scale. It does not count among the weights."""
         self._check(name, [rows, columns])

@@ -49,8 +49,8 @@ def working_bytes(decoder: Decoder, format: CacheFormat, tokens: int, step_token
     cache = 0
     for spec in decoder.cache_specs:
         if isinstance(spec, PagedKV):
-            kept = min(tokens, 2 * spec.window + step_tokens) if spec.window else tokens
-            cache += ceil_div(kept, PAGE_SIZE) * format.page_bytes(spec) + _GRANULES_BYTES
+            (passing, lasting), seen = format.page_bytes(spec), min(tokens, 2 * (spec.window or 0) + step_tokens)
+            cache += ceil_div(seen, PAGE_SIZE) * passing + ceil_div(tokens, PAGE_SIZE) * lasting + _GRANULES_BYTES
         elif isinstance(spec, RecurrentState):
             cache += _STATES * 4 * sum(map(prod, spec.shapes))
     return cache + _step_bytes(decoder, step_tokens, sequences) + _MARGIN_BYTES

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
@@ -16,6 +17,7 @@ class Limited:
     """SwiGLU, with a limit on the size of both factors."""
 
     limit: float
+    is_before_silu: bool = False  # for the gate
 
 
 Activation = Gate | Limited | Literal["relu2"]
@@ -35,5 +37,6 @@ def first_matrices(activation: Activation, size: int, *, is_joined: bool) -> dic
 def activate(sums: Tensor, activation: Activation) -> Tensor:
     if isinstance(activation, Limited):
         (gate, up), limit = sums.chunk(2, -1), activation.limit
-        return silu(gate).clamp(-1, limit) * up.clamp(-limit, limit)  # SiLU is never under -1
+        gate = silu(gate.clamp(torch.finfo(gate.dtype).min, limit) if activation.is_before_silu else gate)
+        return gate.clamp(-1, limit) * up.clamp(-limit, limit)  # SiLU is never under -1
     return squared_relu(sums) if activation == "relu2" else gated(sums, activation)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from tilewave.runtime.tensor_spec import Tensors
@@ -46,6 +47,14 @@ class Batch:
         if self.kept is not None:
             self.commits.append(commit)
         return commit(kept=self.kept)
+
+    def sequence_of_each_token(self) -> Tensor:
+        """[T]. That of padding is the last."""
+        if not (step := self.schedules.setdefault("sequences", {})):
+            step[""] = torch.arange(len(self.tokens), dtype=torch.int32, device=self.tokens.device)
+            if self.cu_seqlens is not None:
+                step[""] = torch.bucketize(step[""], self.cu_seqlens[1:-1], out_int32=True, right=True)
+        return step[""]
 
     def by_sequence(self, x: Tensor) -> Tensor:
         """[T, ...] as the recurrences take it."""

@@ -39,15 +39,18 @@ def float_type(formats: list[Format]) -> torch.dtype | None:
     return types.pop() if types else None
 
 
-class IndexKeys(NamedTuple):
-    """An indexer's key for each token, and one for each block of tokens. They are never quantized."""
+class SideRows(NamedTuple):
+    """A row beside the keys and values for each token, or for each block of tokens. They are never quantized.
+
+    A block's row lies in the page where the block ends, and stays when a sliding window has passed it.
+    """
 
     size: int
     block: int
 
     @property
-    def page_shapes(self) -> list[tuple[int, ...]]:
-        return [(rows, 1, self.size) for rows in (PAGE_SIZE, PAGE_SIZE // self.block)]
+    def page_shape(self) -> tuple[int, ...]:
+        return max(PAGE_SIZE // self.block, 1), 1, self.size
 
 
 class PagedKV(NamedTuple):
@@ -59,7 +62,7 @@ class PagedKV(NamedTuple):
     rotary: Rotary
     window: int | None = None  # the tokens that it needs, if not all
     latent_size: int = 0  # if the values are that many leading channels of the keys
-    index_keys: IndexKeys | None = None
+    side_rows: tuple[SideRows, ...] = ()
 
 
 class SharedKV(NamedTuple):
@@ -104,10 +107,13 @@ class CacheFormat:
                     )
         return chosen
 
-    def page_bytes(self, spec: PagedKV) -> int:
-        values = PAGE_SIZE * spec.kv_heads * spec.head_size
-        index = sum(map(prod, spec.index_keys.page_shapes)) * self.dtype.itemsize if spec.index_keys else 0
-        return index + self.k.nbytes(values) + (0 if spec.latent_size else self.v.nbytes(values))
+    def page_bytes(self, spec: PagedKV) -> tuple[int, int]:
+        """Those that a sliding window lets go of, and those that last."""
+        values, sizes = PAGE_SIZE * spec.kv_heads * spec.head_size, [0, 0]
+        sizes[not spec.window] = self.k.nbytes(values) + (0 if spec.latent_size else self.v.nbytes(values))
+        for rows in spec.side_rows:
+            sizes[not spec.window or rows.block > 1] += prod(rows.page_shape) * self.dtype.itemsize
+        return sizes[0], sizes[1]
 
 
 class Cache:
@@ -122,8 +128,9 @@ class Cache:
         shape, v_format = (0, PAGE_SIZE, spec.kv_heads, spec.head_size), format.k if spec.latent_size else format.v
         self.k = _zeros(shape, format.k, device)
         self.v = _zeros(shape, v_format, device)
-        index_shapes = spec.index_keys.page_shapes if spec.index_keys else []
-        self.index = [torch.zeros(0, *rows, dtype=format.dtype, device=device) for rows in index_shapes]
+        self.side_rows = [
+            torch.zeros(0, *rows.page_shape, dtype=format.dtype, device=device) for rows in spec.side_rows
+        ]
         # K's is applied to Q too, which leaves Q.K as it was. V's is its own inverse, and is undone after attention.
         sizes = (spec.latent_size, spec.head_size - spec.latent_size) if spec.latent_size else (spec.head_size,)
         self.k_hadamard = _hadamard(sizes, dtype, device) if 0 < format.k.bits < 8 else None
@@ -136,21 +143,23 @@ class Cache:
     def pages(self, batch: Batch) -> Pages:
         return batch.window_pages if self.slides else batch.pages
 
-    @property
-    def planes(self) -> list[Tensor]:
-        """The tensors that hold it, each with a row for every page."""
-        return [
-            plane
-            for stored in ((self.k,) if self.spec.latent_size else (self.k, self.v))
-            for plane in planes_of(stored).values()
-        ] + self.index
+    def planes(self, sliding: bool) -> list[Tensor]:
+        """The tensors that hold its window's pages, or the others. Each has a row for every page."""
+        main = ((self.k,) if self.spec.latent_size else (self.k, self.v)) if sliding == self.slides else ()
+        planes = [plane for stored in main for plane in planes_of(stored).values()]
+        return planes + [self.side_rows[index] for index in self._side_rows_in(sliding)]
 
-    def take_planes(self, planes: Iterator[Tensor]) -> None:
+    def take_planes(self, planes: Iterator[Tensor], sliding: bool) -> None:
         """The next ones, in the order of `planes`."""
-        self.k = each_plane(self.k, lambda _: next(planes))
-        latent_size = self.spec.latent_size
-        self.v = self.k[..., :latent_size] if latent_size else each_plane(self.v, lambda _: next(planes))
-        self.index = [next(planes) for _ in self.index]
+        if sliding == self.slides:
+            self.k = each_plane(self.k, lambda _: next(planes))
+            latent_size = self.spec.latent_size
+            self.v = self.k[..., :latent_size] if latent_size else each_plane(self.v, lambda _: next(planes))
+        for index in self._side_rows_in(sliding):
+            self.side_rows[index] = next(planes)
+
+    def _side_rows_in(self, sliding: bool) -> list[int]:
+        return [index for index, rows in enumerate(self.spec.side_rows) if sliding == (self.slides and rows.block == 1)]
 
 
 def _zeros(shape: tuple[int, ...], format: Format, device: torch.device) -> Stored:
@@ -163,7 +172,7 @@ def _zeros(shape: tuple[int, ...], format: Format, device: torch.device) -> Stor
 def _hadamard(sizes: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Orthonormal. Each part of the channels has blocks of the largest power of two that divides its size."""
     blocks = []
-    for size in sizes:
+    for size in filter(None, sizes):
         matrix = torch.ones(1, 1, device="cpu")
         while size % (2 * len(matrix)) == 0:
             matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]], device="cpu"), matrix)

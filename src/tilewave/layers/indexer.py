@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tilewave.checkpoints.weights import WeightLoader
 from tilewave.layers.batch import Batch
-from tilewave.layers.cache import PAGE_SIZE, Cache, IndexKeys
+from tilewave.layers.cache import PAGE_SIZE, Cache, SideRows
 from tilewave.layers.config import Config
 from tilewave.layers.linear import Linear
 from tilewave.layers.norm import Input, RmsNorm
@@ -25,7 +25,7 @@ from tilewave.runtime.tensor_spec import Tensors
 class Indexer:
     """A block's key is the mean of its tokens' keys, normed, and turned as at the block's first position."""
 
-    keys: IndexKeys
+    keys: SideRows
     budget: int  # the tokens that are chosen
     projection: Linear  # for the queries, and one key
     q_norm: RmsNorm
@@ -47,24 +47,32 @@ class Indexer:
         )
         projection = Linear.load(weights, parts, config.hidden_size)
         q_norm, k_norm = (RmsNorm.load(weights / f"{name}_layernorm", config, size) for name in "qk")
-        return cls(IndexKeys(size, block), budget, projection, q_norm, k_norm)
+        return cls(SideRows(size, block), budget, projection, q_norm, k_norm)
 
-    def __call__(self, x: Input, batch: Batch, cache: Cache, rotary: Rotary) -> Tensor | None:
-        """Store the step's keys, and give each query's slots. None if no sequence is long enough to leave any out."""
-        (size, block), (token_keys, block_keys), step = self.keys, cache.index, self._of_step(batch)
+    @property
+    def side_rows(self) -> tuple[SideRows, SideRows]:
+        return self.keys._replace(block=1), self.keys
+
+    def store(self, x: Input, batch: Batch, cache: Cache, rotary: Rotary) -> Tensor:
+        """Store the step's keys, and return its queries."""
+        (size, block), (token_keys, block_keys), step = self.keys, cache.side_rows, self._of_step(batch)
         q, k = self.projection(x).unflatten(1, (-1, size)).tensor_split([-1], 1)
         write_kv(k, None, token_keys, None, batch.pages.slots)
         members = embed(token_keys.view(-1, block * size), step["blocks"], k.dtype).view(-1, block, size)
         pooled = self.k_norm.apply(members.mean(1, keepdim=True))
         pooled = rope_by_table(pooled, step["block starts"], rotary.spec, rotary.table(batch))
         write_kv(pooled, None, block_keys, None, step["blocks"])
+        return q
 
-        table = batch.pages.block_table
+    def __call__(self, x: Input, batch: Batch, cache: Cache, rotary: Rotary) -> Tensor | None:
+        """Store the step's keys, and give each query's slots. None if no sequence is long enough to leave any out."""
+        q, table = self.store(x, batch, cache, rotary), batch.pages.block_table
+        block, block_keys = self.keys.block, cache.side_rows[1]
         if table.shape[1] * PAGE_SIZE <= self.budget:
             return None
         q = rope_by_table(self.q_norm.apply(q), batch.positions, rotary.spec, rotary.table(batch)).to(block_keys.dtype)
-        chosen = self.budget // block
-        return top_keys(q, block_keys[:, :, 0], table, step["sequences"], batch.positions, chosen, block_size=block)
+        chosen, sequences = self.budget // block, batch.sequence_of_each_token()
+        return top_keys(q, block_keys[:, :, 0], table, sequences, batch.positions, chosen, block_size=block)
 
     def _of_step(self, batch: Batch) -> Tensors:
         """What all such layers need of each token. Only a block's last token has a place among the blocks."""
@@ -73,9 +81,4 @@ class Indexer:
             slots = batch.pages.slots
             step["blocks"] = torch.where(slots % block == block - 1, slots // block, -1)
             step["block starts"] = batch.positions // block * block
-            step["sequences"] = torch.arange(len(slots), dtype=torch.int32, device=slots.device)
-            if batch.cu_seqlens is not None:
-                step["sequences"] = torch.bucketize(
-                    step["sequences"], batch.cu_seqlens[1:-1], out_int32=True, right=True
-                )
         return step

@@ -8,7 +8,9 @@ from torch import Tensor
 from tilewave.layers.batch import Batch
 from tilewave.ops.attention.problem import MAX_TOKENS
 from tilewave.ops.rope import Rope
+from tilewave.ops.rope.config import STILL
 from tilewave.ops.rope.problem import host_table
+from tilewave.ops.rope.spec import frequency
 
 
 class Rotary:
@@ -36,3 +38,10 @@ class Rotary:
 
     def of_token(self, position: int, prompt_length: int) -> Rope:
         return self._at_length(max(prompt_length, position + 1))
+
+
+def of_last_channels(spec: Rope, size: int) -> Rotary:
+    """The frequencies of `spec`, with no gain, for pairs of neighbours at the end of a head of that size."""
+    divisors = [STILL] * ((size - spec.dims) // 2) + [1 / frequency(spec, pair) for pair in range(spec.dims // 2)]
+    whole = Rope(size, mode="normal", base=1.0, freq_factors=divisors)
+    return Rotary(lambda _: whole)

@@ -12,7 +12,7 @@ from tilewave.checkpoints.gguf import GgufCheckpoint
 from tilewave.checkpoints.read_ahead import read_ahead
 from tilewave.checkpoints.weights import WeightLoader
 from tilewave.drafts import dflash, gemma4_assistant
-from tilewave.drafts.prediction_block import PredictionBlock, names_in
+from tilewave.drafts.prediction_block import names_in, prediction_block
 from tilewave.drafts.small_model import SmallModel
 from tilewave.errors import FallbackWarning, ModelError
 from tilewave.layers.decoder import Decoder
@@ -47,7 +47,7 @@ def find(checkpoint: Checkpoint, target: Decoder, options: LoadOptions) -> Draft
         return _of_source(checkpoints.find(options.draft, options.mmap, is_draft=True), checkpoint, target)
     try:
         if names_in(checkpoint, target):
-            return _checked(PredictionBlock, checkpoint, target)
+            return _checked(prediction_block, checkpoint, target)
         if beside := checkpoints.draft_beside(checkpoint, options.mmap):
             return _of_source(beside, checkpoint, target)
     except ModelError as error:
@@ -67,7 +67,7 @@ def _of_source(source: Checkpoint, checkpoint: Checkpoint, target: Decoder) -> D
     is_alike = source.settings.get("model_type") == checkpoint.settings.get("model_type")
     if is_alike and isinstance(source, GgufCheckpoint) and isinstance(checkpoint, GgufCheckpoint) and source.is_partial:
         source.read_like(checkpoint)
-        return _checked(PredictionBlock, source, target)
+        return _checked(prediction_block, source, target)
     return _checked(SmallModel, source, target, is_whole=True)
 
 

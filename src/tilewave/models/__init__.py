@@ -9,6 +9,7 @@ from tilewave.checkpoints.weights import WeightLoader
 from tilewave.layers.decoder import Decoder
 from tilewave.models import (
     deepseek2,
+    deepseek4,
     gemma3,
     gemma4,
     glm4moe,
@@ -53,6 +54,7 @@ ARCHITECTURES = (
     Architecture(gemma3.build, "gemma3_text", "gemma3"),
     Architecture(gemma4.build, "gemma4_text gemma4_unified_text", "gemma4"),
     Architecture(deepseek2.build, "deepseek_v2 deepseek_v3 glm4_moe_lite", "deepseek2"),
+    Architecture(deepseek4.build, "deepseek_v4", "deepseek4"),
     Architecture(glm4moe.build, "glm4_moe", "glm4moe"),
     Architecture(granite.build, "granite granitemoe", "granite granitemoe"),
     Architecture(granite_hybrid.build, "granitemoehybrid", "granitehybrid"),

@@ -83,7 +83,7 @@ def grouped_routing(checkpoint: Checkpoint, *, sigmoid: bool) -> Routing:
         in_groups = sigmoid or checkpoint.is_gguf or checkpoint.get("topk_method") == "group_limited_greedy"
         return replace(
             read_routing(checkpoint, renormalise=bool(checkpoint.get("norm_topk_prob", "expert_weights_norm"))),
-            sigmoid=sigmoid,
+            scoring="sigmoid" if sigmoid else "softmax",
             scale=checkpoint.factor("routed_scaling_factor", "expert_weights_scale", default=1.0),
             groups=size("n_group", "expert_group_count", default=1) if in_groups else 1,
             chosen_groups=size("topk_group", "expert_group_used_count", default=1) if in_groups else 1,

@@ -34,6 +34,7 @@ _GGUF_NAMES = {
     **{f"ple_{part}": f"ple.{part}" for part in ("conv1d", "norm_key", "norm_query", "norm_conv")},
     **{"ple_key": "ple.key_proj", "ple_value": "ple.value_proj", "per_layer_token_embd": "ngram_embedding"},
     **{f"indexer.{name}_norm.weight": f"self_attn.indexer.{name}_layernorm.weight" for name in "qk"},
+    **{f"nextn.hc_head_{part}.weight": f"nextn.hc_head.{name}.weight" for part, name in _PARTS.items()},
     "indexer": "self_attn.indexer",
 }
 
@@ -45,7 +46,11 @@ class IndexedAttention(qwen3next.GatedAttention):
     @property
     def cache_spec(self) -> CacheSpec:
         heads = self.heads
-        return PagedKV(heads.count, heads.kv_count, heads.size, heads.rotary, index_keys=self.indexer.keys)
+        return PagedKV(heads.count, heads.kv_count, heads.size, heads.rotary, side_rows=self.indexer.side_rows)
+
+    def store(self, x: Input, batch: Batch, cache: Cache) -> None:
+        self.indexer.store(x, batch, cache, self.heads.rotary)
+        super().store(x, batch, cache)
 
     def __call__(self, x: Input, batch: Batch, cache: Cache, residual: Tensor | None = None) -> Tensor:
         if cache.format.plain_attention:
@@ -101,7 +106,7 @@ def build(weights: WeightLoader) -> Decoder:
             raise ValueError("only a layer of linear attention may have n-gram embeddings")
 
     def mixer(layer: WeightLoader, index: int) -> Mixer:
-        if recurrent[index]:
+        if index < config.layers and recurrent[index]:
             return replace(
                 GatedDelta.load(layer / "linear_attn", config, delta_heads), gating=checkpoint.get("output_gate_type")
             )
@@ -119,10 +124,5 @@ def build(weights: WeightLoader) -> Decoder:
 
     last = StreamGates.load(weights / "model.hyper_connection_mixer", config, writes=False)
     return Decoder.load(
-        weights,
-        config,
-        block,
-        prologue=lambda x, _: x.repeat(1, streams),
-        norm=lambda x: last.read(x)[1],
-        predicts=False,
+        weights, config, block, prologue=lambda x, _: x.repeat(1, streams), norm=lambda x: last.read(x)[1]
     )

@@ -29,6 +29,7 @@ _OPS = (
     "convolve",
     "norm",
     "streams",
+    "sinkhorn",
     "embed",
     "sample",
     "prepare",

@@ -17,7 +17,7 @@ from tilewave.checkpoints.gguf.names import SAMPLING, SETTINGS, TENSORS, renamed
 from tilewave.checkpoints.hub import Repository
 from tilewave.checkpoints.tokenizer import Tokenizer
 from tilewave.errors import ModelError
-from tilewave.formats.qtensor import QTensor, over_blocks
+from tilewave.formats.qtensor import QTensor, Stored, over_blocks, values_of
 from tilewave.ops.rope import Rope
 from tilewave.ops.rope.config import yarn_fields
 from tilewave.runtime import memory
@@ -111,17 +111,24 @@ class GgufCheckpoint(Checkpoint):
     @cached_property
     def tensors(self) -> dict[str, TensorInfo]:
         weights = (name for name in self._entries if name not in _FREQUENCY_FACTORS and not name.endswith(_SCALE))
-        return {name: TensorInfo(self._entries[name].shape, self._entries[name].format) for name in weights}
+        entries = {name: self._entries[name] for name in weights}
+        return {
+            name: TensorInfo(one.shape, None if one.format is header.INTEGERS else one.format)
+            for name, one in entries.items()
+        }
 
     def scale(self, name: str) -> torch.Tensor | None:
         if name + _SCALE not in self._entries:
             return None
-        return self.read(name + _SCALE, torch.device("cpu")).dequantize()[:, None]
+        return values_of(self.read(name + _SCALE, torch.device("cpu")), torch.float32)[:, None]
 
-    def read(self, name: str, device: torch.device) -> QTensor:
+    def read(self, name: str, device: torch.device) -> Stored:
         entry = self._entries[name]
         raw: Any
         try:
+            if entry.format is header.INTEGERS:
+                raw = np.fromfile(entry.path, np.int32, entry.size // 4, offset=entry.start)
+                return torch.from_numpy(raw).view(entry.shape).to(device)
             if self._mmap and device.type == "cpu":
                 whole = self._maps.get(entry.path)
                 if whole is None:
@@ -187,7 +194,9 @@ class GgufCheckpoint(Checkpoint):
         if factors := self._entries.get(name):
             if factors.size > 2**16:
                 raise ValueError(f"{name} has shape {factors.shape}; it must hold one factor a pair")
-            fields["freq_factors"] = self.read(name, torch.device("cpu")).dequantize().tolist()[: dims // 2]
+            fields["freq_factors"] = values_of(self.read(name, torch.device("cpu")), torch.float32).tolist()[
+                : dims // 2
+            ]
         return Rope(dims, mode=gguf.mode, base=base, **fields)
 
 

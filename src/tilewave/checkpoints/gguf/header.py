@@ -19,10 +19,11 @@ from tilewave.formats.table import FORMATS, Format
 MAX_HEADER_BYTES = 2**27
 MAX_ENTRIES = 2**16  # of metadata, and of tensors
 MAX_STRINGS = 2**22
+INTEGERS = Format("i32", 26, 1, 4)
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
-_BY_ID = {format.ggml_id: format for format in FORMATS.values()}
+_BY_ID = {format.ggml_id: format for format in (*FORMATS.values(), INTEGERS)}
 
 
 @dataclass(frozen=True)

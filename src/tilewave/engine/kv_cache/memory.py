@@ -51,7 +51,7 @@ class CacheMemory:
             for layer, spec in enumerate(specs)
             if isinstance(spec, PagedKV)
         }
-        self.window = max((cache.spec.window or 0 for cache in self._caches_in("window")), default=0)
+        self.window = max((cache.spec.window or 0 for cache in self.paged.values() if cache.slides), default=0)
         self.varying_rotary = _varying_rotary(specs)
         self._state_sizes = defaultdict[torch.device, list[int]](list)
         for spec, home in zip(specs, devices, strict=True):
@@ -62,8 +62,8 @@ class CacheMemory:
         if states := self._state_sizes.items():
             planes["states"] = [torch.zeros(0, sum(sizes), dtype=torch.float32, device=home) for home, sizes in states]
         if self.window:
-            planes["window"] = [plane for cache in self._caches_in("window") for plane in cache.planes]
-        planes["pages"] = [plane for cache in self._caches_in("pages") for plane in cache.planes]
+            planes["window"] = [plane for cache in self.paged.values() for plane in cache.planes(sliding=True)]
+        planes["pages"] = [plane for cache in self.paged.values() for plane in cache.planes(sliding=False)]
         self.block_bytes = {pool: sum(map(row_bytes, tensors)) for pool, tensors in planes.items()}
         self.shares = {  # the most of any pool's bytes that each device has
             home: max(_share(tensors, home) for tensors in planes.values()) or 1.0 for home in dict.fromkeys(devices)
@@ -159,9 +159,6 @@ class CacheMemory:
         total = torch.cuda.get_device_properties(empty.device).total_memory / self.shares[empty.device]
         return MappedBuffer(empty, min(ceil_div(int(total), self.block_bytes[pool]), MAX_BLOCKS))
 
-    def _caches_in(self, pool: Pool) -> list[Cache]:
-        return [cache for cache in self.paged.values() if pool == ("window" if cache.slides else "pages")]
-
     def _resize_buffers(self, pool: Pool, size: int) -> None:
         for buffer in self._buffers[pool]:
             buffer.resize(size)
@@ -173,8 +170,8 @@ class CacheMemory:
         for pool, buffers in self._buffers.items():
             rows = min((len(buffer.tensor) for buffer in buffers), default=0)
             planes = (buffer.tensor[:rows] for buffer in buffers)
-            for cache in self._caches_in(pool):
-                cache.take_planes(planes)
+            for cache in self.paged.values() if pool != "states" else ():
+                cache.take_planes(planes, sliding=pool == "window")
         states = zip(self._buffers.get("states", []), self._state_sizes.items(), strict=True)
         parts = {home: iter(buffer.tensor.split_with_sizes(sizes, 1)) for buffer, (home, sizes) in states}
         self.of_layers = [
@@ -192,9 +189,10 @@ def window_pages(window: int, chunk: int) -> int:
 
 def step_tokens(specs: Sequence[CacheSpec], format: CacheFormat, limits: Limits) -> int:
     """A sliding layer holds a whole chunk beside its window, so where such layers weigh most, chunks are shorter."""
-    paged = [spec for spec in specs if isinstance(spec, PagedKV)]
-    sliding = sum(format.page_bytes(spec) for spec in paged if spec.window and spec.window < limits.context)
-    needed = sum(format.page_bytes(spec) * min(spec.window or limits.context, limits.context, 2**15) for spec in paged)
+    paged = [(spec.window or 0, *format.page_bytes(spec)) for spec in specs if isinstance(spec, PagedKV)]
+    tokens = min(limits.context, 2**15)
+    sliding = sum(passing for window, passing, _ in paged if window < limits.context)
+    needed = sum(passing * min(window, tokens) + lasting * tokens for window, passing, lasting in paged)
     affordable = int(_CHUNK_SHARE * needed / sliding) // 256 * 256 if sliding else limits.step_tokens
     return min(limits.step_tokens, max(_LEAST_STEP, affordable))
 

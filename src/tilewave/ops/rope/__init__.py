@@ -40,9 +40,11 @@ def rope(
     return _ROPE(tensors, (spec, inverse), backend)["out"]
 
 
-def rope_by_table(x: Tensor, positions: Tensor, spec: Rope, table: Tensor, backend: str | None = None) -> Tensor:
+def rope_by_table(
+    x: Tensor, positions: Tensor, spec: Rope, table: Tensor, backend: str | None = None, *, inverse: bool = False
+) -> Tensor:
     """`rope` for a model's layer, whose `table` may give each token frequencies of its own."""
-    return _ROPE({"x": x, "positions": positions, "table": table}, (spec, False), backend)["out"]
+    return _ROPE({"x": x, "positions": positions, "table": table}, (spec, inverse), backend)["out"]
 
 
 KINDS[Rope] = Kind("str {0}", lambda spec: (as_text(spec),), from_text)

@@ -26,7 +26,7 @@ class RouteCase:
     @property
     def name(self) -> str:
         rules = self.routing
-        words = [f"{rules.chosen} of {rules.experts}", "sigmoid" if rules.sigmoid else "softmax", *self.vectors]
+        words = [f"{rules.chosen} of {rules.experts}", rules.scoring, *self.vectors]
         return ",".join(
             [
                 type_name(self.dtype),
@@ -62,7 +62,13 @@ class RouteCase:
 
 def _route_one(logits: Tensor, rules: Routing, vectors: dict[str, Tensor]) -> tuple[list[int], Tensor]:
     biased = logits[: rules.experts] + vectors.get("bias", 0)
-    scores = 1 / (1 + (-biased).exp()) if rules.sigmoid else biased.exp() / biased.exp().sum()
+    powers = biased.exp()
+    scorings = {
+        "softmax": powers / powers.sum(),
+        "sigmoid": powers / (1 + powers),
+        "sqrtsoftplus": powers.log1p().sqrt(),
+    }
+    scores = scorings[rules.scoring]
     ranks = (scores + vectors.get("preference", 0)).tolist()
     size = rules.experts // rules.groups
     groups = [range(first, first + size) for first in range(0, rules.experts, size)]
@@ -80,5 +86,6 @@ def conformance() -> Iterator[RouteCase]:
         yield RouteCase(Routing(40, 4), ("norm", "preference"), shared=True, tokens=tokens)
     yield RouteCase(Routing(5, 2), dtype=torch.float32, tokens=2)
     yield RouteCase(Routing(6, 3, renormalise=False), ("bias", "gains"), dtype=torch.float32)
-    yield RouteCase(Routing(40, 6, sigmoid=True, scale=2.5, groups=8, chosen_groups=3), ("preference",))
+    yield RouteCase(Routing(40, 6, scoring="sigmoid", scale=2.5, groups=8, chosen_groups=3), ("preference",))
+    yield RouteCase(Routing(40, 6, scoring="sqrtsoftplus", scale=1.5), ("preference",))
     yield RouteCase(Routing(24, 2, renormalise=False, groups=4, group_top=1))

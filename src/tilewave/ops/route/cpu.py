@@ -10,6 +10,7 @@ from tilewave.ops.linear import cpu as linear
 from tilewave.ops.linear.problem import Matmul
 from tilewave.ops.norm import cpu as norm
 from tilewave.ops.route.problem import MAX_EXPERTS, Route
+from tilewave.runtime.cpu import ir
 from tilewave.runtime.cpu.arrays import Array, local, vectors
 from tilewave.runtime.cpu.ir import Value, Variable, each, when
 from tilewave.runtime.cpu.tasks import CpuPlan, Share, over_rows
@@ -35,7 +36,7 @@ def plan(problem: Route) -> CpuPlan:
     )
     groups = Groups(routing.groups, routing.chosen_groups, routing.group_top) if routing.groups > 1 else None
     vectors = problem.bias, problem.preference, problem.gains
-    rule = routing.experts, bool(routing.sigmoid), bool(routing.renormalise), float(routing.scale), groups
+    rule = routing.experts, routing.scoring, bool(routing.renormalise), float(routing.scale), groups
     task = over_rows(choose, tokens, routing.experts * routing.chosen, logits, *vectors, *rule, *problem.results[:2])
     return CpuPlan([*(norm.plan(norming).tasks if norming else []), *before.tasks, task], [*before.scratch, logits])
 
@@ -48,7 +49,7 @@ def choose(
     preference: Array | None,
     gains: Array | None,
     count: Value,
-    sigmoid: bool,
+    scoring: str,
     renormalise: bool,
     scale: Value,
     groups: Groups | None,
@@ -59,9 +60,12 @@ def choose(
     for token in share.of(item):
         for lanes in vectors(count):
             biased = logits[token, lanes] + bias[lanes] if bias else logits[token, lanes]
-            scores[lanes] = maths.sigmoid(biased) if sigmoid else biased
-        if not sigmoid:
+            scores[lanes] = maths.sigmoid(biased) if scoring == "sigmoid" else biased
+        if scoring == "softmax":
             _softmax(scores, count)
+        elif scoring == "sqrtsoftplus":
+            for expert in each(0, count):
+                scores[expert] = ir.intrinsic("sqrt", maths.softplus(scores[expert]))
         for lanes in vectors(count):
             ranks[lanes] = scores[lanes] + preference[lanes] if preference else scores[lanes]
         if groups:

@@ -1,10 +1,18 @@
 """The `torch` back end of `route`."""
 
+from collections.abc import Callable
+
 import torch
-from torch.nn.functional import rms_norm
+from torch.nn.functional import rms_norm, softplus
 
 from tilewave.ops.route.problem import Route
 from tilewave.runtime.tensor_spec import Tensors
+
+_SCORINGS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "softmax": lambda logits: logits.softmax(1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: softplus(logits).sqrt(),
+}
 
 
 def run(problem: Route, tensors: Tensors) -> None:
@@ -13,7 +21,7 @@ def run(problem: Route, tensors: Tensors) -> None:
         x = tensors["out"].copy_(rms_norm(x.float(), x.shape[1:], tensors["norm"].float(), problem.norming.epsilon))
     logits, shared = (x.float() @ tensors["weight"].float().T).tensor_split([routing.experts], 1)
     logits = logits + tensors.get("bias", 0)
-    scores = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
+    scores = _SCORINGS[routing.scoring](logits)
     ranks = scores + tensors.get("preference", 0)
     if routing.groups > 1:
         grouped = ranks.unflatten(1, (routing.groups, -1))

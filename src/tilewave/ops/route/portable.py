@@ -25,7 +25,7 @@ _FEW_TOKENS, _FEW_ELEMENTS = 8, 2**14  # up to these, `score_few` serves
 class Rules(NamedTuple):
     experts: tl.constexpr
     chosen: tl.constexpr
-    sigmoid: tl.constexpr
+    scoring: tl.constexpr
     renormalise: tl.constexpr
     scale: tl.tensor
     groups: tl.constexpr
@@ -193,8 +193,12 @@ def choose(
     if bias is not None:
         logits += _of_experts(bias, expert, rules)
     logits = tl.where(exists, logits, NEG_INF)
-    if rules.sigmoid:
+    if rules.scoring == "sigmoid":
         scores = 1 / (1 + tl.exp(-logits))
+    elif rules.scoring == "sqrtsoftplus":
+        small = tl.exp(-tl.abs(logits))  # whose digits would be lost in a sum with 1
+        logarithm = tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
+        scores = tl.sqrt(tl.maximum(logits, 0.0) + logarithm)
     else:
         scores = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
         scores /= tl.sum(scores, 1, keep_dims=True)

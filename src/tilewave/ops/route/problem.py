@@ -1,6 +1,7 @@
 """A choice of experts, checked."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -18,7 +19,7 @@ MAX_CHOSEN = 32
 class Routing:
     experts: int
     chosen: int
-    sigmoid: bool = False  # of each logit, in place of a softmax over all
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
     renormalise: bool = True  # the chosen scores, to a sum of 1
     scale: float = 1.0
     groups: int = 1  # of consecutive experts. Only those of the best groups can be chosen.

@@ -28,6 +28,7 @@ from tilewave.ops.rope.cases import RopeCase
 from tilewave.ops.route import Routing
 from tilewave.ops.route.cases import RouteCase
 from tilewave.ops.sample.cases import SampleCase
+from tilewave.ops.sinkhorn.cases import SinkhornCase
 from tilewave.ops.sparse.cases import SparseCase
 from tilewave.ops.streams.cases import StreamsCase
 from tilewave.ops.top_keys.cases import TopKeysCase
@@ -110,6 +111,8 @@ def cases() -> Iterator[tuple[str, Case]]:
         yield f"d128 bfloat16 {queries} queries", TopKeysCase(((queries, 2**17),), 512, 4, 4, 128, torch.bfloat16)
     for down, up in (("q4_K", "q5_0"), ("q6_K", "q8_0"), ("q4_0", "q4_0"), ("", "")):
         yield f"{down or 'bfloat16'} streams", StreamsCase(((down, 324),), up, 320, size=2560, tokens=1)
+    yield "d128 bfloat16 weighted", TopKeysCase(((512, 2**17),), 512, 1, 64, 128, torch.bfloat16, is_weighted=True)
+    yield "4 streams", SinkhornCase(4, 20)
     for rule in RULES:
         for size, dtype in ((64, torch.float16), (128, torch.bfloat16), (128, torch.float32), (256, torch.bfloat16)):
             yield f"d{size} {type_name(dtype)}", RecurrenceCase(rule, (64, 16, 32, size), dtype)
@@ -150,5 +153,5 @@ def _expert_cases() -> Iterator[tuple[str, Case]]:
     yield "512 experts", RouteCase(Routing(512, 10), shared=True, inputs=2048, dtype=torch.bfloat16)
     yield (
         "256 experts in groups",
-        RouteCase(Routing(256, 8, True, groups=8, chosen_groups=4), ("preference",), inputs=7168),
+        RouteCase(Routing(256, 8, "sigmoid", groups=8, chosen_groups=4), ("preference",), inputs=7168),
     )
