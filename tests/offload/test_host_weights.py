@@ -5,9 +5,11 @@ import threading
 from dataclasses import replace
 
 import pytest
+import torch
+import transformers
 from reference_models import MODEL_FILES, ROOT, error_in_a_batch, expected_of
 from support import DEVICE
-from tiny import engine_of, fed
+from tiny import SMALL, engine_of, fed, random_model
 
 import tilewave as tw
 from tilewave.engine.core import Engine
@@ -118,6 +120,19 @@ def test_the_cache_of_experts_gives_way_to_the_kv_cache_and_comes_back(placed):
     assert elastic.nbytes == 0
     assert nmse(fed(engine, [tokens[:14]], prompts=[1])[0], want[:14]) < 1e-8
     assert elastic.nbytes > 0
+
+
+@pytest.mark.parametrize("is_elastic", [False, True])
+def test_a_prompts_buffers_cache_experts_between_prompts(is_elastic, placed, tmp_path):
+    settings = SMALL | {"num_hidden_layers": 6, "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    tokens = torch.randint(97, (60,), generator=torch.Generator().manual_seed(0))
+    want = random_model(tmp_path, transformers.AutoConfig.for_model("qwen3_moe", **settings))(tokens[None]).logits[0]
+    model = placed(tmp_path, Placement(0, 99, 3, is_elastic))
+    weights, engine = model._runner.decoder.host_weights, engine_of(model, step_tokens=32)
+    assert weights._streamer.buffers.data_ptr() == weights._moved[0].cache._block.data_ptr()
+    for prompt in (1, 50, 24):
+        assert nmse(fed(engine, [tokens.tolist()], prompts=[prompt])[0], want) < 1e-8
+        assert (weights._moved[0].cache._table[0, :6] == 0).any()
 
 
 def test_a_step_that_fails_while_the_cpu_works_leaves_the_model_usable(placed, monkeypatch):

@@ -26,14 +26,16 @@ class MappedTable:
 
     def _gather(self, dtype: torch.dtype, named: Tensor) -> Tensor:
         """PyTorch's threads wait for the disk side by side, as NumPy's indexing would not."""
-        rows = named.numpy().clip(0, self._starts[-1] - 1)
-        order = rows.argsort()
-        parts = np.split(rows[order], np.searchsorted(rows, self._starts[1:-1], sorter=order))
-        found = [
-            shard.index_select(0, torch.from_numpy(part - start))
-            for shard, start, part in zip(self._shards, self._starts, parts, strict=False)
-            if len(part)
-        ]
-        gathered = over_blocks(torch.cat(found), self._format, (len(rows), self._size))
+        rows, places = named.numpy().clip(0, self._starts[-1] - 1), np.arange(len(named))
+        if len(self._shards) == 1:
+            raw = self._shards[0].index_select(0, torch.from_numpy(rows))
+        else:
+            order = rows.argsort()
+            parts = np.split(rows[order], np.searchsorted(rows, self._starts[1:-1], sorter=order))
+            by_shard = zip(self._shards, self._starts, parts, strict=False)
+            raw = torch.cat(
+                [shard.index_select(0, torch.from_numpy(own - first)) for shard, first, own in by_shard if len(own)]
+            )
+            places[order] = np.arange(len(order))
         with preferring(Preference()):
-            return embed(gathered, torch.from_numpy(order.argsort()), dtype)
+            return embed(over_blocks(raw, self._format, (len(rows), self._size)), torch.from_numpy(places), dtype)

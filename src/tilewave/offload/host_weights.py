@@ -17,7 +17,7 @@ from tilewave.layers.linear import Linear
 from tilewave.layers.norm import Normed
 from tilewave.offload.expert_cache import ExpertCache, ExpertCaches
 from tilewave.offload.modules import Packing, parts_of, rebuilt
-from tilewave.offload.placement import BORROWED_SHARE, Placement, expert_count, moves_embeddings
+from tilewave.offload.placement import BORROWED_SHARE, Placement, expert_count, lent_slots, moves_embeddings
 from tilewave.offload.streaming import Streamer
 from tilewave.ops.linear.problem import Gate
 from tilewave.ops.norm import rms_norm
@@ -86,7 +86,8 @@ class HostWeights:
         """What passes through the GPU, once loading has let go of its own buffers."""
         if not self._moved:
             return
-        self._streamer = Streamer(max(moved.packing.size for moved in self._moved), self._device)
+        lent = self._allocate_caches([moved for moved in self._moved if expert_count(moved.packing.module)])
+        self._streamer = Streamer(max(moved.packing.size for moved in self._moved), self._device, lent)
         for moved in self._moved:
             moved.in_buffers = list(map(moved.packing.over, self._streamer.buffers))
         if Word.is_supported(self._device) and not isinstance(isa := host(), str):
@@ -95,7 +96,6 @@ class HostWeights:
             largest = max(moved.streamed_tokens * _token_bytes(moved.packing.module) for moved in self._moved)
             self.worker = CpuWorker(largest, self._device, isa, rounds=self._rounds)
             self.bus_share = self._measured_bus_share()
-        self._allocate_caches([moved for moved in self._moved if expert_count(moved.packing.module)])
 
     @property
     def hit_rate(self) -> float:
@@ -138,13 +138,19 @@ class HostWeights:
         packing = Packing(module := Linear([table], None))
         return packing.over(self._pinned(packing, module).on_device).weights[0]
 
-    def _allocate_caches(self, layers: list[_Moved]) -> None:
-        placement, sources = self._placement, [(one.packing, one.memory.on_device) for one in layers]
+    def _allocate_caches(self, layers: list[_Moved]) -> Tensor | None:
+        """Returns the part of them that a prompt's weights pass through, if there is one."""
+        placement, sources, lent = self._placement, [(one.packing, one.memory.on_device) for one in layers], None
         if not layers:
-            return
+            return None
         if placement.cached_experts:
-            kept = ExpertCaches(sources, placement.cached_experts, is_elastic=placement.is_elastic)
-            caches, self.elastic = kept.layers, kept if placement.is_elastic else None
+            rows = lent_slots([(one.packing.size, expert_count(one.on_cpu)) for one in self._moved], placement)
+            kept = ExpertCaches(sources, placement.cached_experts, rows, is_elastic=placement.is_elastic)
+            caches, self.elastic, lent = (
+                kept.layers,
+                kept if placement.is_elastic else None,
+                kept.lent if rows else None,
+            )
         else:
             slots = ceil_div(max(expert_count(one.on_cpu) for one in layers), BORROWED_SHARE)
             size = max(Packing(one.on_cpu, 1).size for one in layers)
@@ -152,6 +158,7 @@ class HostWeights:
             caches = [ExpertCache(*source, block, 0, keeps=False) for source in sources]
         for one, cache in zip(layers, caches, strict=True):
             one.cache = cache
+        return lent
 
     def _measured_bus_share(self) -> float:
         """In sixteenths, so that loads of a model seldom differ. Each trial reads weights that no cache holds."""

@@ -1,6 +1,6 @@
 """Which weights lie in host memory, and how a placement is found that fits."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -69,7 +69,7 @@ class Sizes:
         host = sum(size for size, _ in moved) + self._embeddings
         cache = sum(size // count * placement.cached_experts for size, count in moved if count)
         borrowed = max(size // count * ceil_div(count, BORROWED_SHARE) if count else 0 for size, count in moved)
-        buffers = 2 * max(size for size, _ in moved) + (cache or borrowed)
+        buffers = (0 if lent_slots(moved, placement) else 2 * max(size for size, _ in moved)) + (cache or borrowed)
         return Needs(self._total - host + (0 if self._is_unified else buffers), host)
 
     def fit(self, gpu_bytes: int, host_bytes: int) -> Placement | None:
@@ -116,6 +116,20 @@ class Sizes:
         yield Placement()
         yield from (Placement(0, layers) for layers in counts if self.experts)
         yield from (Placement(layers, self.layers if self.experts else 0) for layers in counts)
+
+
+def lent_slots(modules: Sequence[tuple[int, int]], placement: Placement) -> int:
+    """The slots of each layer's cache that hold the two buffers of a prompt's weights, or 0 if those need their own.
+
+    `modules` has the bytes and the count of experts of each one on the host. They must all be streamed in the same
+    steps, so that none uses its cache while another overwrites it.
+    """
+    counts = {count for _, count in modules}
+    if len(counts) > 1 or 0 in counts:
+        return 0
+    slot_bytes = sum(size // count for size, count in modules)
+    slots = ceil_div(2 * max(size for size, _ in modules), slot_bytes)
+    return slots if slots <= min(placement.cached_experts, *counts) else 0
 
 
 def expert_count(module: Linear | Experts) -> int:

@@ -17,8 +17,10 @@ class _Arrival(NamedTuple):
 
 
 class Streamer:
-    def __init__(self, size: int, device: torch.device) -> None:
-        self.buffers = torch.empty(2, size, dtype=torch.uint8, device=device)
+    def __init__(self, size: int, device: torch.device, memory: Tensor | None = None) -> None:
+        """`memory` is bytes that it may use in place of its own."""
+        memory = torch.empty(2 * size, dtype=torch.uint8, device=device) if memory is None else memory
+        self.buffers = memory[: 2 * size].view(2, size)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._coming: _Arrival | None = None
         self._last_buffer = 0

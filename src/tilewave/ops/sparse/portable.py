@@ -23,6 +23,8 @@ from tilewave.target import Target
 HEADS = tl.constexpr(16)  # of a tile
 MAX_SPLITS = tl.constexpr(32)
 _COMBINED = tl.constexpr(64)  # channels
+_SCANNED = tl.constexpr(512)  # slots
+_PLAIN, _LARGE, _PIPELINED = (32, 4, 1), (64, 4, 1), (32, 4, 3)  # keys in a step, warps and stages
 
 
 class Cache(NamedTuple):
@@ -44,7 +46,10 @@ class Counts(NamedTuple):
 def plan(problem: SparseAttention, target: Target) -> Plan:
     (tokens, heads, value_size), keys = problem.out.shape, problem.slots.shape[1]
     is_roomy = not target.is_amd and problem.q.dtype.itemsize == 2
-    step, key_width, value_width = (64, 128, 256) if is_roomy else (32, 64, 128)
+    (step, warps, stages), key_width, value_width = _PLAIN, 64, 128
+    if is_roomy:
+        is_large = problem.k.shape[3] > 256 or isinstance(problem.k, QTensorSpec) or isinstance(problem.v, QTensorSpec)
+        (step, warps, stages), key_width, value_width = (_LARGE, 128, 256) if is_large else (_PIPELINED, 256, 256)
     k, v = _cache(problem.k, key_width), _cache(problem.v, value_width)
     tiles = tokens * problem.kv_heads * ceil_div(problem.group, HEADS.value) * ceil_div(value_size, v.width.value)
     splits = max(min(2 * target.processors // max(tiles, 1), ceil_div(keys, step), MAX_SPLITS.value), 1)
@@ -56,7 +61,10 @@ def plan(problem: SparseAttention, target: Target) -> Plan:
     sums = TensorSpec.new("sums", parts.shape[:3], torch.float32)
     operands = rows(problem.q), k, v, entries(problem.slots), rows(problem.out), rows(parts), entries(sums)
     arguments = *operands, counts, problem.scale * LOG2_E.value, step, target.has_pdl
-    settings, detail = options(target, 4, resident=2), f"{HEADS.value} heads x {step} keys, in {splits} splits"
+    settings, detail = (
+        options(target, warps, stages, resident=2),
+        f"{HEADS.value} heads x {step} keys, in {splits} splits",
+    )
     merging = tokens * heads * (splits > 1), ceil_div(value_size, _COMBINED.value)
     merged = *operands[4:], heads, splits, value_size, target.has_pdl
     launches = [
@@ -83,6 +91,16 @@ def _gather(cache: Cache, place: tl.tuple, valid: tl.tensor, first: tl.tensor, d
 
 
 @triton.jit
+def _end_of_list(slots: Rows, token: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """Early in a sequence, most of a query's list is -1."""
+    ends = tl.zeros([_SCANNED], tl.int32)
+    for start in range(0, length, _SCANNED):
+        listed = start + tl.arange(0, _SCANNED)
+        ends = tl.where(tl.load(row_start(slots, (token, listed)), listed < length, -1) < 0, ends, listed + 1)
+    return tl.max(ends)
+
+
+@triton.jit
 def sparse(
     q: Rows,
     k: Cache,
@@ -104,18 +122,27 @@ def sparse(
     heads, is_head = kv_head * counts.group + in_group, in_group < counts.group
     peak, total = tl.full([HEADS], NEG_INF, tl.float32), tl.zeros([HEADS], tl.float32)
     summed = tl.zeros([HEADS, v.width], tl.float32)
-    for start in range(split * counts.split_keys, tl.minimum((split + 1) * counts.split_keys, counts.keys), STEP):
+    first, end = split * counts.split_keys, tl.minimum((split + 1) * counts.split_keys, counts.keys)
+    if tl.num_programs(1) == 1:
+        end = _end_of_list(slots, token, end)
+    CHUNKS: tl.constexpr = (k.size + k.width - 1) // k.width
+    if CHUNKS == 1:
+        queries = operand(load_rows(q, row_start(q, (token, heads)), is_head, tl.arange(0, k.width), k.size), dtype)
+    for start in range(first, end, STEP):
         listed = start + tl.arange(0, STEP)
         slot = tl.load(row_start(slots, (token, listed)), listed < counts.keys, -1)
         valid = (slot >= 0) & (slot < counts.slots)
         slot = tl.where(valid, slot, 0).to(tl.int32)
         place = (slot // counts.page_size, slot % counts.page_size, kv_head)
         scores = tl.zeros([HEADS, STEP], tl.float32)
-        for chunk in range((k.size + k.width - 1) // k.width):
-            channels = chunk * k.width + tl.arange(0, k.width)
-            queries = operand(load_rows(q, row_start(q, (token, heads)), is_head, channels, k.size), dtype)
-            keys = _gather(k, place, valid, chunk * k.width, dtype)
-            scores = tl.dot(queries, tl.trans(keys), scores, input_precision="ieee")
+        if CHUNKS == 1:
+            scores = tl.dot(queries, tl.trans(_gather(k, place, valid, 0, dtype)), scores, input_precision="ieee")
+        else:
+            for chunk in range(CHUNKS):
+                channels = chunk * k.width + tl.arange(0, k.width)
+                some = operand(load_rows(q, row_start(q, (token, heads)), is_head, channels, k.size), dtype)
+                keys = _gather(k, place, valid, chunk * k.width, dtype)
+                scores = tl.dot(some, tl.trans(keys), scores, input_precision="ieee")
         scores = tl.where(valid[None, :], scores * scale, NEG_INF)
         highest = tl.maximum(peak, tl.max(scores, 1))
         offset = tl.where(highest == NEG_INF, 0.0, highest)

@@ -1,4 +1,4 @@
-"""The `triton` back end of `read_streams`: `lower` does all up to the low rank, and `gate` the rest.
+"""The `triton` back end of `read_streams`: `lower` takes the streams to the low rank, and `gate` does the rest.
 
 Each program loads its weights while the launch before it still runs.
 """
@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewave.kernels.addressing import Rows, entries, load_floats, row_start, rows, store_rows
+from tilewave.kernels.addressing import Rows, entries, load_floats, row_start, rows
 from tilewave.kernels.blocks import load_blocks
 from tilewave.kernels.dequantize import Planes, stored
 from tilewave.kernels.numbers import INTERPRETED, decode, encode
@@ -19,111 +19,144 @@ from tilewave.runtime.launch import Launch, Plan, ceil_div, options, power_of_tw
 from tilewave.runtime.tensor_spec import QTensorSpec, TensorSpec
 from tilewave.target import Target
 
+_GATES = 256 if INTERPRETED else 16  # of a program
+
 
 class Weight(NamedTuple):
+    """A row is held in up to eight chunks of one power of two, which waste fewer registers than one would."""
+
     data: Planes  # or Rows
     quantized: tl.constexpr
     size: tl.constexpr  # of a row
+    chunks: tl.constexpr
+    chunk: tl.constexpr
+
+
+class Streams(NamedTuple):
+    data: Rows
+    output: Rows
+    shares: Rows
+    norm: Rows
+    scales: Rows  # [T, S], of the norms
+    number: tl.constexpr
     block: tl.constexpr  # a power of two that covers that
 
 
 def plan(problem: Read, target: Target) -> Plan:
     (tokens, count, size), rank = problem.streams.shape, problem.up.shape[1]
-    normed = TensorSpec.new("normed", problem.streams.shape, torch.float32)
-    parts = TensorSpec.new("parts", (tokens, count, rank + problem.next_shares.shape[1]), torch.float32)
-    elements, settings = 2**13 if target.is_amd else 2**14, options(target, 256 // target.wave_size, resident=2)
+    low, scales = (
+        TensorSpec.new(name, (tokens, each), torch.float32) for name, each in (("low", rank), ("scales", count))
+    )
     given = rows(problem.streams), problem.output and rows(problem.output), entries(problem.shares), rows(problem.norm)
-    stored_too = problem.written and rows(problem.written), rows(normed), rows(parts)
-    launches, first = [], 0
+    streams, launches, first = (
+        Streams(*given, entries(scales), tl.constexpr(count), tl.constexpr(power_of_two(count))),
+        [],
+        0,
+    )
+    threads = 128 if count * size <= 10240 and not target.is_amd else 512
     for spec in problem.down:
-        weight, lines = _weight(spec), spec.shape[0]
-        each = min(max(elements // weight.block.value, 1), 64 if INTERPRETED else 4)
-        arguments = *given, weight, *stored_too, problem.epsilon, first, lines, each, target.has_pdl
-        launches.append(Launch("lower", lower, (ceil_div(lines, each), count, tokens), arguments, settings))
-        first += lines
-    weight, streams = _weight(problem.up), power_of_two(count)
-    each = min(max(elements // weight.block.value // streams, 1), 64 if INTERPRETED else 8)
-    results = entries(problem.out), entries(problem.next_shares), problem.next_shares.shape[1]
-    gating = weight, entries(normed), rows(parts), *results, size, count, streams, each, target.has_pdl
-    return Plan([*launches, Launch("gate", gate, (ceil_div(size, each), tokens), gating, settings)], [normed, parts])
+        results = rows(low), entries(problem.next_shares)
+        arguments = streams, _weight(spec), *results, problem.epsilon, first, rank, target.has_pdl
+        settings = options(target, threads // target.wave_size, resident=3 if threads == 128 else 1)
+        launches.append(Launch("lower", lower, (spec.shape[0], tokens), arguments, settings))
+        first += spec.shape[0]
+    each, results = _GATES // streams.block.value, (entries(problem.written), entries(problem.out))
+    gating = streams, _weight(problem.up), rows(low), *results, size, each, target.has_pdl
+    settings = options(target, 128 // target.wave_size, resident=5 if rank <= 320 else 2)
+    return Plan([*launches, Launch("gate", gate, (ceil_div(size, each), tokens), gating, settings)], [low, scales])
 
 
 def _weight(spec: TensorSpec) -> Weight:
-    constants = isinstance(spec, QTensorSpec), spec.shape[-1], max(power_of_two(spec.shape[-1]), 32)
-    return Weight(stored(spec), *map(tl.constexpr, constants))
+    size = spec.shape[-1]
+    chunk = max(power_of_two(size) // (2 if INTERPRETED else 8), 32)
+    return Weight(stored(spec), *map(tl.constexpr, (isinstance(spec, QTensorSpec), size, ceil_div(size, chunk), chunk)))
 
 
 @triton.jit
-def _load(weight: Weight, place: tl.tuple, valid: tl.tensor) -> tl.tensor:
+def _channels(weight: Weight, INDEX: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, weight.chunk) + INDEX * weight.chunk
+
+
+@triton.jit
+def _load(weight: Weight, place: tl.tuple, valid: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
     if weight.quantized:
-        return load_blocks(weight.data, place, valid, 0, weight.block, weight.size, tl.float32)
+        return load_blocks(weight.data, place, valid, INDEX * weight.chunk, weight.chunk, weight.size, tl.float32)
     else:
-        return load_floats(weight.data, place, valid, tl.arange(0, weight.block), weight.size)
+        return load_floats(weight.data, place, valid, _channels(weight, INDEX), weight.size)
+
+
+@triton.jit
+def _load_share(streams: Streams, token: tl.tensor, stream: tl.tensor) -> tl.tensor:
+    """As a factor of the output."""
+    share = tl.load(row_start(streams.shares, (token, stream)), stream < streams.number, 0.0)
+    return 2 / (1 + tl.exp(-decode(share, tl.float32)))
+
+
+@triton.jit
+def _load_one(tensor: Rows, place: tl.tuple, channel: tl.tensor, valid: tl.tensor) -> tl.tensor:
+    return decode(tl.load(row_start(tensor, place) + channel * tensor.channel_stride, valid, 0.0), tl.float32)
 
 
 @triton.jit
 def lower(
-    streams: Rows,
-    output: Rows,
-    shares: Rows,
-    norm: Rows,
+    streams: Streams,
     weight: Weight,
-    written: Rows,
-    normed: Rows,
-    parts: Rows,
+    low: Rows,
+    shares: Rows,
     epsilon: tl.tensor,
     first: tl.tensor,
-    lines: tl.tensor,
-    LINES: tl.constexpr,
+    rank: tl.tensor,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """A program takes one stream of one token, and a few rows of weights. Each does the norm for itself."""
-    line, channels = tl.program_id(0) * LINES + tl.arange(0, LINES), tl.arange(0, weight.block)
-    stream, token = tl.program_id(1), tl.program_id(2) + tl.arange(0, 1)
-    weights = _load(weight, (line, stream), line < lines)
-    gains = load_floats(norm, (stream + tl.arange(0, 1),), None, channels, weight.size)
+    """A program takes one row of weights and one token. Each does the norms for itself."""
+    line, token, stream = tl.program_id(0), tl.program_id(1), tl.arange(0, streams.block)
+    valid, weights = stream < streams.number, ()  # type: tl.tensor, tl.tuple
+    for index in tl.static_range(weight.chunks):
+        gains = load_floats(streams.norm, (stream,), valid, _channels(weight, index), weight.size)
+        weights = weights + (gains * _load(weight, (line, stream), valid, index),)
     pdl_wait(USE_PDL)
-    values = load_floats(streams, (token, stream), None, channels, weight.size)
-    is_first = token * 0 == tl.program_id(0) + first
-    if output is not None:
-        share = decode(tl.load(row_start(shares, (tl.program_id(2), stream))), tl.float32)
-        values += load_floats(output, (token,), None, channels, weight.size) * (2 / (1 + tl.exp(-share)))
-        store_rows(written, row_start(written, (token, stream)), is_first, channels, weight.size, values)
-        values = decode(encode(values, written.base.dtype.element_ty), tl.float32)
-    values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / weight.size + epsilon) * gains
-    store_rows(normed, row_start(normed, (token, stream)), is_first, channels, weight.size, values)
-    tl.store(row_start(parts, (tl.program_id(2), stream)) + first + line, tl.sum(weights * values, 1), line < lines)
+    squares, sums = 0.0, 0.0  # type: tl.tensor, tl.tensor
+    for index in tl.static_range(weight.chunks):
+        values = load_floats(streams.data, (token, stream), valid, _channels(weight, index), weight.size)
+        if streams.output is not None:
+            output = load_floats(streams.output, (token + 0 * stream,), valid, _channels(weight, index), weight.size)
+            values += output * _load_share(streams, token, stream)[:, None]
+        squares, sums = squares + values * values, sums + weights[index] * values
+    scales = tl.rsqrt(tl.sum(squares, 1) / weight.size + epsilon)
+    total, place = tl.sum(tl.sum(sums, 1) * scales), first + line
+    tl.store(row_start(streams.scales, (token, stream)), scales, valid & (place == 0))
+    tl.store(row_start(low, (token,)) + place, total / (1 + tl.exp(-total)), place < rank)
+    tl.store(row_start(shares, (token, place - rank)), total, place >= rank)
 
 
 @triton.jit
 def gate(
+    streams: Streams,
     weight: Weight,
-    normed: Rows,
-    parts: Rows,
+    low: Rows,
+    written: Rows,
     out: Rows,
-    shares: Rows,
-    share_count: tl.tensor,
     size: tl.tensor,
-    COUNT: tl.constexpr,
-    STREAMS: tl.constexpr,
     CHANNELS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     """A program takes a few channels of every stream of one token."""
-    token, row = tl.program_id(1), tl.arange(0, STREAMS * CHANNELS)
+    token, row = tl.program_id(1), tl.arange(0, streams.block * CHANNELS)
     stream, channel = row // CHANNELS, tl.program_id(0) * CHANNELS + row % CHANNELS
-    valid = (stream < COUNT) & (channel < size)
-    weights = _load(weight, (stream * size + channel,), valid)
+    valid, weights = (stream < streams.number) & (channel < size), ()  # type: tl.tensor, tl.tuple
+    for index in tl.static_range(weight.chunks):
+        weights = weights + (_load(weight, (stream * size + channel,), valid, index),)
+    gains = _load_one(streams.norm, (stream,), channel, valid)
     pdl_wait(USE_PDL)
-    values = tl.load(row_start(normed, (token, stream, channel)), valid, 0.0)
-    low, every = tl.zeros([1, weight.block], tl.float32), tl.arange(0, STREAMS)
-    for part in tl.static_range(COUNT):
-        low += load_floats(parts, (token, part + tl.arange(0, 1)), None, tl.arange(0, weight.block), weight.size)
-    gates = tl.sum(weights * (low / (1 + tl.exp(-low))), 1)
-    mixed = tl.sum((values / (1 + tl.exp(-gates))).reshape(STREAMS, CHANNELS), 0)
+    values, sums = _load_one(streams.data, (token, stream), channel, valid), 0.0
+    if streams.output is not None:
+        values += _load_one(streams.output, (token,), channel, valid) * _load_share(streams, token, stream)
+        tl.store(row_start(written, (token, stream, channel)), encode(values, written.base.dtype.element_ty), valid)
+    values *= gains * tl.load(row_start(streams.scales, (token, stream)), valid, 0.0)
+    for index in tl.static_range(weight.chunks):
+        sums += weights[index] * load_floats(
+            low, (token + tl.arange(0, 1),), None, _channels(weight, index), weight.size
+        )
+    mixed = tl.sum((values / (1 + tl.exp(-tl.sum(sums, 1)))).reshape(streams.block, CHANNELS), 0)
     own = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
     tl.store(row_start(out, (token, own)), encode(mixed, out.base.dtype.element_ty), own < size)
-    if tl.program_id(0) == 0:
-        places = row_start(parts, (token, every))[:, None] + weight.size + every[None, :]
-        summed = tl.sum(tl.load(places, (every < COUNT)[:, None] & (every < share_count)[None, :], 0.0), 0)
-        tl.store(row_start(shares, (token, every)), summed, every < share_count)

@@ -30,8 +30,8 @@ def top_keys(
 
     `index` [pages, blocks of a page, D] has a key for each block of tokens. Its score for q [T, H, D] is the sum over
     the heads of relu(q . key), times any `weights` [T, H]. Query t lies at `positions[t]` of the sequence with pages
-    `block_table[sequences[t]]`. It gets the `count` best of the blocks that are complete by then, in their order, and
-    the tokens since the last one.
+    `block_table[sequences[t]]`. It gets the `count` best of the blocks that are complete by then, in their order, then
+    the tokens since the last one, and then -1.
     """
     if is_dynamo_compiling():
         return _COMPILED(q, index, block_table, sequences, positions, count, block_size, weights, backend)

@@ -58,11 +58,9 @@ class TopKeysCase:
                 scores = ((q[row].cpu().double() @ keys.T).clamp(min=0) * factors).sum(0).tolist()
                 best = sorted(sorted(range(complete), key=lambda block: -scores[block])[: self.count])
                 tokens = [token for block in best for token in range(block * size, (block + 1) * size)]
-                tokens += [-1] * (self.count * size - len(tokens)) + list(range(complete * size, at + 1))
+                tokens += range(complete * size, at + 1)
                 own = table[owner].tolist()
-                want = [
-                    -1 if token < 0 else own[token // _PAGE_SIZE] * _PAGE_SIZE + token % _PAGE_SIZE for token in tokens
-                ]
+                want = [own[token // _PAGE_SIZE] * _PAGE_SIZE + token % _PAGE_SIZE for token in tokens]
                 if out[row].tolist() != want + [-1] * ((self.count + 1) * size - 1 - len(want)):
                     return torch.inf
             return 0.0

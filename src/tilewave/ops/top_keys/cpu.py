@@ -62,7 +62,7 @@ def top_keys(
                 filled.value += block_size
                 ties.value = where(is_tie, ties.value - 1, ties.value)
         with when(length > complete * block_size):
-            _list(out[token], count * block_size, table, index, complete, block_size, length % block_size)
+            _list(out[token], filled.value, table, index, complete, block_size, length % block_size)
 
 
 def _score(heads: Array, weights: Array | None, key: Array, size: int) -> Value:

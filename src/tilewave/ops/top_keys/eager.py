@@ -25,8 +25,9 @@ def run(problem: Selection, tensors: Tensors) -> None:
                 by_head *= tensors["weights"][rows, :, None]
             scores = by_head.sum(1).where(blocks < complete, -torch.inf)
             best = scores.sort(descending=True, stable=True).indices[:, : problem.count].sort().values
-            chosen = pad(best.where(best < complete, most), (0, problem.count - best.shape[1]), value=most)
-            tokens = (torch.cat([chosen, complete], 1)[..., None] * size + offsets).flatten(1)[:, :-1]
+            chosen = pad(best.where(best < complete, most), (0, problem.count + 1 - best.shape[1]), value=most)
+            chosen.scatter_(1, complete.clamp(max=problem.count).long(), complete.long())
+            tokens = (chosen[..., None] * size + offsets).flatten(1)[:, :-1]
             page_size = page_blocks * size
             slots = table[(tokens // page_size).clamp(max=len(table) - 1)] * page_size + tokens % page_size
             tensors["out"][rows] = slots.where(tokens < lengths, -1).int()

@@ -60,7 +60,6 @@ def plan(problem: Selection, target: Target) -> Plan:
             rows(numbers),
             entries(problem.out),
             problem.count,
-            power_of_two(problem.block_size),
             target.has_pdl,
         )
         launches += [
@@ -203,7 +202,6 @@ def select(
     numbers: Rows,
     out: Rows,
     count: tl.tensor,
-    WIDTH: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     pdl_wait(USE_PDL)
@@ -226,8 +224,10 @@ def select(
         for offset in range(blocks.size):
             tl.store(row_start(out, (token, place + offset)), slot + offset, is_chosen)
         filled, ties = filled + tl.sum(is_chosen.to(tl.int32)), ties - tl.sum(is_tie)
-    for start in range(filled * blocks.size, count * blocks.size, SCANNED):
-        tl.store(row_start(out, (token, start + lanes)), -1, start + lanes < count * blocks.size)
-    offsets, rest = tl.arange(0, WIDTH), length % blocks.size
-    slots = tl.where(offsets < rest, _first_slot(blocks, sequence, complete, rest > 0) + offsets, -1)
-    tl.store(row_start(out, (token, count * blocks.size + offsets)), slots, offsets < blocks.size - 1)
+    rest, size = length % blocks.size, (count + 1) * blocks.size - 1
+    last = _first_slot(blocks, sequence, complete, rest > 0)
+    for start in range(0, size - filled * blocks.size, SCANNED):
+        places = filled * blocks.size + start + lanes
+        tl.store(
+            row_start(out, (token, places)), tl.where(start + lanes < rest, last + start + lanes, -1), places < size
+        )
