@@ -11,7 +11,7 @@ from typing import Any, Self, overload
 import torch
 from torch import Tensor
 
-from tilewave.chat.messages import Message, is_chat
+from tilewave.chat.messages import Message, history_of, is_chat
 from tilewave.checkpoints.tokenizer import Tokenizer
 from tilewave.engine.core import Engine
 from tilewave.engine.driver import Driver
@@ -22,6 +22,8 @@ from tilewave.engine.sampling_options import SamplingOptions
 from tilewave.errors import InvalidTypeError, InvalidValueError
 from tilewave.runtime.keywords import keywords_of
 from tilewave.runtime.memory import allocating
+from tilewave.vision.encoder import Encoder
+from tilewave.vision.prompts import spans_of
 
 Prompt = str | Sequence[Message] | Sequence[int]
 
@@ -51,14 +53,20 @@ class Statistics:
 class Model:
     """Made by `tw.load`. Any number of threads may call it at once, and their requests share its steps."""
 
-    def __init__(self, engine: Engine, tokenizer: Tokenizer, placement: str = "") -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        encoder: Encoder | str = "it has no vision tower",
+        placement: str = "",
+    ) -> None:
         self.placement = placement  # in words, if some weights lie in host memory
         self.context = engine.runner.limits.context
         self.device = engine.runner.device
         self.dtype = engine.runner.dtype
         self._driver = Driver(engine)
         self._tokenizer = tokenizer
-        self._requester = Requester(tokenizer, self._runner.vocabulary, self.context)
+        self._requester = Requester(tokenizer, self._runner.vocabulary, engine.runner.limits, encoder)
         self._attention_backend = ""
         self._latest = Statistics()
         self._thread_local = threading.local()
@@ -80,10 +88,13 @@ class Model:
         tools: Sequence[Any] | None = None,
         template_args: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """Just what `generate` would feed. `special=False` adds no start token to a string."""
+        """Just what `generate` would feed. `special=False` adds no start token to a string.
+
+        The list keeps a chat's images, but a copy or a slice of it does not.
+        """
         given = listed(prompt)
         if is_chat(given):
-            return self._tokenizer.encode_chat(given, tools, template_args)
+            return self._requester.chat_tokens(history_of(given), tools, template_args)
         if tools or template_args:
             raise InvalidValueError("tools and template_args go to the chat template, so prompt must be chat messages")
         if isinstance(given, str):
@@ -97,14 +108,18 @@ class Model:
         """The inverse of `tokenize`: control tokens are spelled out, but not the start token that a string gets."""
         return self._tokenizer.decode(self._requester.token_ids(token_ids, "token_ids"))
 
-    def logits(self, token_ids: Sequence[int]) -> Tensor:
-        """Float32 [T, vocabulary]: row t scores the token that follows the first t + 1."""
+    def logits(self, token_ids: Sequence[int], *, images: Sequence[Any] = ()) -> Tensor:
+        """Float32 [T, vocabulary]: row t scores the token that follows the first t + 1.
+
+        The `images` fill the runs of placeholder tokens, in order.
+        """
         tokens = self._requester.within_context(self._requester.token_ids(token_ids, "token_ids"), "token_ids")
+        tokens = self._requester.with_images(tokens, images)
         shape = len(tokens), self._runner.vocabulary
         with allocating(f"scoring {len(tokens)} tokens", 4 * shape[0] * shape[1], self.device, "use fewer tokens"):
             out = torch.empty(shape, dtype=torch.float32, device=self.device)
         if tokens:
-            with self._driver.running([Request(tokens, keep_logits=True)]) as events:
+            with self._driver.running([Request(tokens, keep_logits=True, spans=spans_of(tokens))]) as events:
                 for event in events:
                     if _copy_logits(event, out) == len(tokens):
                         break
@@ -157,6 +172,8 @@ class Model:
     def close(self) -> None:
         """Give the model's memory back. Replies that are under way fail, and so do later calls."""
         self._driver.close()
+        if isinstance(self._requester.encoder, Encoder):
+            self._requester.encoder.close()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 

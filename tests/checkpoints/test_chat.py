@@ -43,7 +43,7 @@ def test_tools_calls_and_template_arguments(model):
     ("prompt", "options", "message"),
     [
         ([{"role": "user"}], {}, "without 'role' and 'content'"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "not text"),
+        ([{"role": "user", "content": [{"type": "input_audio"}]}], {}, "neither text nor an image"),
         ([{"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}], {}, "without a function's name"),
         (HI, {"template_args": {"chat_template": "x"}}, "no variable"),
         ([5, 97], {}, "from 0 to 96"),

@@ -47,7 +47,11 @@ BAD = [
     (CHAT, b"[]", "the body"),
     (CHAT, {}, "messages"),
     (CHAT, HELLO | {"messages": [{"role": "user"}]}, "content"),
-    (CHAT, HELLO | {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "only text"),
+    (
+        CHAT,
+        HELLO | {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
+        "fetches no URL",
+    ),
     (CHAT, HELLO | {"logit_bias": {"97": 5}}, "logit_bias: its tokens"),
     (CHAT, HELLO | {"mirostat": 2}, "mirostat"),
     (CHAT, HELLO | {"temperature": float("nan")}, "temperature"),

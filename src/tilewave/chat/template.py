@@ -3,11 +3,12 @@
 import inspect
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
 from tilewave.chat.families import family_of
-from tilewave.chat.messages import Turn
+from tilewave.chat.messages import IMAGE_MARK, Turn, image_mark
 from tilewave.chat.probing import Adaptation
 from tilewave.errors import IgnoredWarning, InvalidTypeError, InvalidValueError
 
@@ -31,8 +32,11 @@ class ChatTemplate:
         self.source = str(tokenizer.chat_template or "")
         self.family = family_of(self.source)
 
-    def render(self, turns: list[Turn], tools: Tools, arguments: Mapping[str, Any] | None) -> str:
-        """As transformers does, unless the template would refuse the history or lose a later system message."""
+    def render(self, turns: list[Turn], tools: Tools, arguments: Mapping[str, Any] | None, image_text: str = "") -> str:
+        """As transformers does, unless the template would refuse the history or lose a later system message.
+
+        `image_text` is what it writes for an image. The result has the image's mark in place of that.
+        """
         arguments = self._checked(tools, arguments)
         has_calls = any("tool_calls" in turn for turn in turns)
         for name, given in (("tools", tools), ("tool_calls", has_calls)):
@@ -42,16 +46,22 @@ class ChatTemplate:
             turn["role"] in _PLAIN_ROLES or (not index and turn["role"] == "system") for index, turn in enumerate(turns)
         )
         try:
-            text = self._apply(turns, tools, arguments)
+            text = self._with_images(turns, tools, arguments, image_text)
             if is_plain or _first_lost(turns, self._apply(_tagged(turns), tools, arguments)) is None:
                 return text
         except InvalidValueError:
             if any(callable(tool) for tool in tools or ()):  # which only transformers can describe
                 raise
-        return self.render_adapted(turns, tools, arguments)
+        return self.render_adapted(turns, tools, arguments, image_text)
 
     def render_adapted(
-        self, turns: list[Turn], tools: Tools, arguments: Mapping[str, Any] | None, *, continues: bool = False
+        self,
+        turns: list[Turn],
+        tools: Tools,
+        arguments: Mapping[str, Any] | None,
+        image_text: str = "",
+        *,
+        continues: bool = False,
     ) -> str:
         """Every message and tool is in the text, or this raises. With `continues`, the last message is left open."""
         arguments, failure = self._checked(tools, arguments), None
@@ -62,7 +72,7 @@ class ChatTemplate:
             try:
                 lost = _first_lost(turns, self._apply(*adapt(_tagged(turns), tools), arguments))
                 if lost is None:
-                    text = self._apply(*adapt(turns, tools), arguments)
+                    text = self._with_images(*adapt(turns, tools), arguments, image_text)
                     return text.rpartition(_END)[0] if continues else text
                 role = turns[lost]["role"]
                 raise InvalidValueError(f"the chat template would lose message {lost}: its role is {role!r:.40}")
@@ -99,6 +109,27 @@ class ChatTemplate:
         if clashing := (arguments or {}).keys() & reserved:
             raise InvalidValueError(f"template_args has {min(clashing)!r}, which is no variable of a template")
         return {"add_generation_prompt": True, **(arguments or {})}
+
+    def _with_images(self, turns: list[Turn], tools: Tools, arguments: Mapping[str, Any], image_text: str) -> str:
+        """A template may set a user's image apart, so it is given those as parts. Others stay marks in a text."""
+        marks: list[str] = []
+
+        def in_parts(turn: Turn) -> Turn:
+            pieces = IMAGE_MARK.split(turn["content"]) if turn["role"] == "user" and _has_text(turn) else []
+            marks.extend(image_mark(int(number)) for number in pieces[1::2])
+            parts = [
+                {"type": "image"} if index % 2 else {"type": "text", "text": piece}
+                for index, piece in enumerate(pieces)
+                if piece
+            ]
+            return turn | {"content": parts} if pieces[1:] else turn
+
+        if image_text:
+            with suppress(TemplateError):
+                first, *others = self._apply(list(map(in_parts, turns)), tools, arguments).split(image_text)
+                if len(others) == len(marks):
+                    return first + "".join(mark + text for mark, text in zip(marks, others, strict=True))
+        return self._apply(turns, tools, arguments)
 
     def _apply(self, turns: list[Turn], tools: Tools, arguments: Mapping[str, Any]) -> str:
         try:

@@ -48,3 +48,16 @@ def draft_beside(model: Checkpoint, mmap: bool | None) -> Checkpoint | None:
         name = hub.chosen_draft(model.path.name, [name for name in names if hub.is_draft_of(name, model.path.name)])
         path = model.path.with_name(name) if name else None
     return find(path, mmap, is_draft=True) if path else None
+
+
+def vision_part(model: Checkpoint, named: str | os.PathLike[str] | None, mmap: bool | None) -> Checkpoint | None:
+    """The file that is `named`, or the tower in a model's own files, in its repository, or beside it."""
+    if isinstance(model, SafetensorsCheckpoint) and named is None:
+        return model.vision_part()
+    path = named
+    if isinstance(model, GgufCheckpoint) and named is None:
+        if model.repository:
+            path = model.repository.tower_file(model.path)
+        elif name := hub.tower_beside(model.path.name, [path.name for path in model.path.parent.glob("*.gguf")]):
+            path = model.path.with_name(name)
+    return None if path is None else GgufCheckpoint(Path(os.path.expanduser(path)), bool(mmap), is_draft=True)  # noqa: PTH111

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -81,10 +80,13 @@ class Checkpoint(ABC):
         return None
 
     def rope(self, head_size: int, length: int, gguf: GgufRope, layer_type: str | None) -> Rope:
-        """The rotary embedding at `length` tokens. In text, all axes of a position are equal, so it has one."""
+        """The rotary embedding at `length` tokens."""
         settings = {**self.assumed, **self.settings, "head_dim": head_size}
-        spec = Rope.from_config(settings, seq_len=length, layer_type=layer_type)
-        return replace(spec, mode="neox", sections=None) if spec.sections else spec
+        return Rope.from_config(settings, seq_len=length, layer_type=layer_type)
+
+    def preprocessing(self) -> Mapping[str, Any]:
+        """Of a vision tower: what preprocessor_config.json says, if there is one."""
+        return {}
 
     def unused_settings(self) -> list[str]:
         """Those that could change the model's arithmetic, and that nothing has read."""

@@ -54,7 +54,7 @@ class Repository:
             raise ModelError(f"{quant!r} names no quantization; give one such as {self.name}:Q4_K_M")
         models: dict[str, list[str]] = defaultdict(list)
         for name in sorted(self.files):
-            if (found := _GGUF.fullmatch(name)) and not _COMPANION.search(PurePosixPath(name).name):
+            if (found := _GGUF.fullmatch(name)) and not is_companion(name):
                 models[found[1]].append(name)
         if chosen := _chosen(list(models), quant):
             shards = _all_shards(models[chosen][0])
@@ -68,11 +68,19 @@ class Repository:
 
     def draft_file(self, model: Path) -> Path | None:
         """Fetch the draft for one of its GGUF files, if it has one."""
-        name = max((name for name in self.files if model.as_posix().endswith(f"/{name}")), key=len)
-        if (draft := chosen_draft(name, self.files)) is None:
+        if (draft := chosen_draft(self._name_of(model), self.files)) is None:
             return None
         shards = _all_shards(draft)
         return self.download(shards, []) / shards[0]
+
+    def tower_file(self, model: Path) -> Path | None:
+        """Fetch the vision tower for one of its GGUF files, if it has one."""
+        folders = PurePosixPath(self._name_of(model)).parents
+        tower = _best_tower([name for name in self.files if PurePosixPath(name).parent in folders])
+        return self.download([tower], []) / tower if tower else None
+
+    def _name_of(self, model: Path) -> str:
+        return max((name for name in self.files if model.as_posix().endswith(f"/{name}")), key=len)
 
     def _ask_the_hub(self) -> None:
         try:
@@ -110,10 +118,29 @@ def chosen_draft(model: str, files: list[str]) -> str | None:
 
 
 def is_draft_of(name: str, model: str) -> bool:
-    def stem(file: str) -> str:
-        return _QUANT.sub("", file).removesuffix(".gguf").lower()
+    return bool(_DRAFT.search(name)) and _stem(_DRAFT.sub("", name)) == _stem(model)
 
-    return bool(_DRAFT.search(name)) and stem(_DRAFT.sub("", name)) == stem(model)
+
+def tower_beside(model: str, files: list[str]) -> str | None:
+    """In a folder: one with the model's name, or one with no model's name if the folder has no other model."""
+    is_alone = all(_stem(name) == _stem(model) for name in files if not is_companion(name))
+    stems = {name: re.sub(r"[-_.]?mmproj[-_.]?", "", _stem(name)) for name in files}
+    own = [name for name, stem in stems.items() if stem == _stem(model)]
+    return _best_tower(own) or _best_tower([name for name, stem in stems.items() if is_alone and stem in ("", "model")])
+
+
+def is_companion(name: str) -> bool:
+    return bool(_COMPANION.search(PurePosixPath(name).name))
+
+
+def _best_tower(files: list[str]) -> str | None:
+    """The deepest, and then the one nearest to 16 bits."""
+    towers = (name for name in files if "mmproj" in PurePosixPath(name).name and name.endswith(".gguf"))
+    return min(towers, key=lambda name: (-name.count("/"), abs(_bits(_quant(name)) - 16), name), default=None)
+
+
+def _stem(file: str) -> str:
+    return _QUANT.sub("", file).removesuffix(".gguf").lower()
 
 
 def _quant(name: str) -> str:

@@ -3,13 +3,13 @@
 Only JSON, text and safetensors files are fetched or opened, so no code or pickle of a model ever runs.
 """
 
-import json
 import re
 import warnings
 from collections.abc import Mapping
+from copy import copy
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -17,23 +17,24 @@ from safetensors import SafetensorError, safe_open
 from tilewave.checkpoints import quantized
 from tilewave.checkpoints.checkpoint import Checkpoint, TensorInfo
 from tilewave.checkpoints.hub import Repository
+from tilewave.checkpoints.json_files import read_object, read_preprocessing
 from tilewave.checkpoints.quantized.stored import Files, Weight
 from tilewave.checkpoints.tokenizer import Tokenizer
 from tilewave.errors import FallbackWarning, ModelError
 from tilewave.formats.qtensor import QTensor, Stored, over_blocks
 from tilewave.formats.table import named
 
-MAX_JSON_BYTES = 2**26
 _DESCRIPTIONS = ["config.json", "generation_config.json", "model.safetensors.index.json"]
 _TOKENIZER = ["tokenizer*.json", "tokenizer.model", "*_tokens*.json", "vocab.json", "merges.txt", "*.jinja"]
-_TOKENIZER += ["tekken.json", "chat_template.json"]
+_TOKENIZER += ["tekken.json", "chat_template.json", "*processor_config.json"]
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 _ADAPTER = "adapter_config.json"
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _WEIGHT_TYPES = ("F16", "BF16", "F32")
-_TEXT_PART = re.compile(r"^(?:model\.)?language_model\.(?:model\.|(?=lm_head))?")
+_TEXT_PART = re.compile(r"^(?:model\.)?(?:language|text)_model\.(?:model\.|(?=lm_head))?")
+_VISION = re.compile(r"(?:model\.)?(?:visual|vision_(?:tower|model)|multi_modal_projector|embed_vision|connector)\.")
 _OTHER_PARTS = re.compile(
-    r"(?:model\.)?(?:visual|(?:vision|audio)_(?:tower|embedder|adapter|projection)|multi_modal_projector|embed_(?:vision|audio))\."
+    r"(?:model\.)?(?:visual|(?:vision|audio)_(?:tower|model|embedder|adapter|projection)|connector|multi_modal_projector|embed_(?:vision|audio))\."
 )
 
 
@@ -56,7 +57,8 @@ class SafetensorsCheckpoint(Checkpoint):
         self.settings = self.read_json("config.json")
         self._end_tokens = self.settings.get("eos_token_id")
         self._names: Mapping[str, str] = {}
-        self._text_only = False
+        self._text_only = self._vision_only = False
+        self._whole_settings = self.settings
         if quantization := self.settings.get("quantization_config"):
             quantized.check(quantization)
             self.fp8_activations = quantized.fp8_activations(quantization)
@@ -73,24 +75,25 @@ class SafetensorsCheckpoint(Checkpoint):
         self._text_only = True
         self.rename(self._names)
 
+    def vision_part(self) -> Self | None:
+        if not isinstance(vision := self._whole_settings.get("vision_config"), dict):
+            return None
+        part, kind = copy(self), self._whole_settings.get("model_type")
+        part.settings = {**self._whole_settings, **vision, "model_type": kind}
+        part.assumed, part._text_only, part._vision_only = {}, False, True
+        part.rename({})
+        return part
+
+    def preprocessing(self) -> Mapping[str, Any]:
+        return read_preprocessing(self.folder)
+
     def rename(self, names: Mapping[str, str]) -> None:
         self._names = names
         for derived in ("_stored_names", "tensors"):
             vars(self).pop(derived, None)
 
     def read_json(self, name: str, *, required: bool = True) -> dict[str, Any]:
-        path = self.folder / name
-        if not required and not path.exists():
-            return {}
-        try:
-            if path.stat().st_size > MAX_JSON_BYTES:
-                raise ValueError(f"it is larger than {MAX_JSON_BYTES} bytes")
-            values = json.loads(path.read_bytes())
-        except (OSError, ValueError, RecursionError) as error:
-            raise ModelError(f"{path} cannot be read: {getattr(error, 'strerror', error)}") from None
-        if not isinstance(values, dict):
-            raise ModelError(f"{path} must hold a JSON object")
-        return values
+        return read_object(self.folder / name, required=required)
 
     @cached_property
     def _homes(self) -> dict[str, Any]:
@@ -140,11 +143,12 @@ class SafetensorsCheckpoint(Checkpoint):
         names: dict[str, str] = {}
         parts = {part for weight in self._quantized.values() for part in weight.parts}
         for stored in (*(name for name in self._homes if name not in parts), *self._quantized):
-            if self._text_only and _OTHER_PARTS.match(stored):
+            if (self._text_only and _OTHER_PARTS.match(stored)) or (self._vision_only and not _VISION.match(stored)):
                 continue
             if self._quantization and quantized.ACTIVATION_SCALES.search(stored):
                 continue
             name = _TEXT_PART.sub("" if "lm_head" in stored else "model.", stored) if self._text_only else stored
+            name = name.removeprefix("model.") if self._vision_only else name
             for old, new in self._names.items():
                 edge = "^" if old.startswith("^") else "."
                 name = f"{edge}{name}.".replace(f"{edge}{old.lstrip('^')}.", f"{edge}{new}.")[1:-1]

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from tilewave.chat import marks
-from tilewave.chat.messages import Message, normalized
+from tilewave.chat.messages import Turn
 from tilewave.chat.template import ChatTemplate
 from tilewave.errors import InvalidValueError, ModelError, PromptTooLongError
 
@@ -101,18 +101,10 @@ class Tokenizer:
         tokens = self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
         return tokens if tokens or not special else self._empty_prompt()
 
-    def encode_chat(
-        self,
-        messages: Sequence[Message],
-        tools: Sequence[Any] | None,
-        template_args: Mapping[str, Any] | None,
-        *,
-        render: Callable[..., str] | None = None,
-        limit: int | None = None,
-    ) -> list[int]:
-        """`render` is one of the template's methods."""
-        render = partial(render or self.template.render, arguments=template_args)
-        turns = [normalized(message) for message in messages]
+    def chat_text(
+        self, turns: list[Turn], tools: Sequence[Any] | None, render: Callable[..., str], limit: int | None
+    ) -> tuple[str, Callable[[str], list[int]]]:
+        """What `render` makes of a chat, and a function to tokenize its parts, which keeps users' text as text."""
         text = _valid(render(turns, tools))
         self._refuse_if_far_too_long(text, limit)
         character = marks.unused_character(text)
@@ -121,12 +113,14 @@ class Tokenizer:
             self._marks.broken_in(tools, character),
         )
         if broken == (turns, tools):
-            tokens = self.encode(text, special=False)
-        else:  # unlike `encode`, a batch lets other threads run
-            tokens = self._dropping(character).encode_batch_fast([render(*broken)], add_special_tokens=False)[0].ids
-        if self._chats_need_start and tokens[: len(self.start)] != self.start:
-            tokens = self.start + tokens
-        return tokens or self._empty_prompt()
+            return text, partial(self.encode, special=False)
+        encode = self._dropping(character).encode_batch_fast  # unlike `encode`, a batch lets other threads run
+        return render(*broken), lambda part: encode([part], add_special_tokens=False)[0].ids
+
+    def missing_start(self, tokens: list[int]) -> list[int]:
+        """What must go before a chat's tokens."""
+        start = self.start if self._chats_need_start and tokens[: len(self.start)] != self.start else []
+        return start if start or tokens else self._empty_prompt()
 
     def token_bytes(self, token: int) -> bytes:
         """With control tokens spelled out. They may be only a part of a character."""

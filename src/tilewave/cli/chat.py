@@ -1,22 +1,29 @@
 """The conversation of `tilewave run`: where its turns come from, and how its replies are shown."""
 
+import re
 import sys
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from tilewave.chat.messages import REASONING
+from tilewave.chat.messages import REASONING, Turn
 from tilewave.chat.parser import Expected, ReplyParser, start_after
 from tilewave.chat.parts import Part, Reasoning, Text
 from tilewave.cli.output import note, plain
-from tilewave.errors import InvalidValueError
+from tilewave.errors import InvalidValueError, UnsupportedError
 from tilewave.model import Model, Statistics, parts_of
+from tilewave.vision.decoding import contents
 
-Turn = dict[str, str]
-
-COMMANDS = {"/help": "show this", "/clear": "start again", "/exit": "end; so does Ctrl-D"}
+COMMANDS = {
+    "/help": "show this",
+    "/image": "add the file that follows it to the next message",
+    "/clear": "start again",
+    "/exit": "end; so does Ctrl-D",
+}
 _KEYS = "Alt-Enter starts a new line, Up recalls a message, and Ctrl-C stops a reply."
 _FIELDS: dict[str, type[Reasoning | Text]] = {REASONING: Reasoning, "content": Text}
+_IMAGE = re.compile(r"/image\b\s*(.*)")
 _DIM, _NORMAL = "\x1b[2m", "\x1b[22m"
 
 
@@ -28,6 +35,15 @@ class Chat:
         self._templated = templated
         self._options = options
         self._turns: list[Turn] = []
+        self._images: list[dict[str, Any]] = []  # for the next message
+
+    def attach(self, path: Path) -> None:
+        """It is read now, so the chat outlives the file."""
+        if not self._templated:
+            raise InvalidValueError("an image needs the chat template")
+        part = {"type": "image", "image": contents(path.expanduser())}
+        self._model.tokenize([{"role": "user", "content": [part]}])  # which checks it
+        self._images.append(part)
 
     def answer_all(self, messages: list[str]) -> None:
         """As one batch, each in a conversation of its own."""
@@ -46,7 +62,8 @@ class Chat:
         except KeyboardInterrupt:  # while printing
             pieces.close()
         print(flush=True)
-        self._turns += [{"role": "user", "content": message}, {"role": "assistant", **reply}]
+        self._turns += [self._asking(message), {"role": "assistant", **reply}]
+        self._images = []
         self._record()
 
     def converse(self, entries: Iterable[str], single_turn: bool) -> None:
@@ -54,14 +71,17 @@ class Chat:
             if entry == "/exit":
                 return
             if entry == "/clear":
-                self._turns.clear()
+                self._turns, self._images = [], []
             elif entry == "/help":
                 for line in (*(f"{name:8}{meaning}" for name, meaning in COMMANDS.items()), _KEYS):
                     note(line)
             elif entry:
                 try:
+                    if named := _IMAGE.fullmatch(entry):
+                        self.attach(Path(named[1].strip("'\"")))  # a terminal quotes a file that is dropped on it
+                        continue
                     self.answer(entry)
-                except InvalidValueError as error:
+                except (InvalidValueError, UnsupportedError) as error:
                     if not sys.stdin.isatty():
                         raise
                     note(f"{error}. The chat so far is kept; /clear starts again.")
@@ -69,8 +89,14 @@ class Chat:
                 if single_turn:
                     return
 
+    def _asking(self, message: str) -> Turn:
+        return {
+            "role": "user",
+            "content": [*self._images, {"type": "text", "text": message}] if self._images else message,
+        }
+
     def _prompt(self, message: str) -> list[int]:
-        turns = [*self._system, *self._turns, {"role": "user", "content": message}]
+        turns = [*self._system, *self._turns, self._asking(message)]
         return self._model.tokenize(turns if self._templated else "".join(turn["content"] for turn in turns))
 
     def _told_apart(self, prompt: list[int], pieces: Iterable[str]) -> Iterator[tuple[str, dict[str, str]]]:
@@ -127,7 +153,7 @@ def piped(lines: Iterable[str]) -> Iterator[str]:
     """All the text is one entry, unless lines that are commands divide it."""
     block: list[str] = []
     for line in lines:
-        if line.strip() in COMMANDS:
+        if line.strip() in COMMANDS or _IMAGE.fullmatch(line.strip()):
             yield from ("".join(block), line)
             block.clear()
         else:

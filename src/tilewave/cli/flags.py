@@ -132,6 +132,10 @@ class LoadFlags(DeviceFlags):
         str | None, Option("-md", "--model-draft", "-hfd", help="A smaller model, or a draft made for this one.")
     ] = None
     draft_tokens: DraftTokens = None
+    mmproj: Annotated[
+        str | None, Option("-mm", "--mmproj", help="The vision tower; by default the one beside the model.")
+    ] = None
+    no_mmproj: Annotated[bool, Option("--no-mmproj", help="Fetch and load no vision tower.")] = False
     threads: Threads = None
     load_mode: Annotated[
         LoadMode, Option("-lm", "--load-mode", help="none reads a GGUF file; the default on ROCm.")
@@ -152,6 +156,7 @@ class LoadFlags(DeviceFlags):
             cache_ram=sys.maxsize if self.cache_ram == -1 else self.cache_ram and self.cache_ram * _MIB,
             draft=self._draft(),
             draft_tokens=self.draft_tokens,
+            mmproj=False if self.no_mmproj else self.mmproj,
             mmap=False if self.no_mmap else mapped,
             **more,
         )

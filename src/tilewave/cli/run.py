@@ -26,6 +26,10 @@ def command(
         list[str] | None, Option("-p", "--prompt", help="Repeat it for a batch. Without one, chat.")
     ] = None,
     file: Annotated[Path | None, Option("-f", "--file", help="Read the prompt from a file.")] = None,
+    images: Annotated[
+        list[Path] | None,
+        Option("--image", exists=True, dir_okay=False, help="For the first message; repeat it for more."),
+    ] = None,
     system: Annotated[str | None, Option("-sys", "--system-prompt")] = None,
     conversation: Annotated[
         bool, Option("-cnv", "--conversation", help="Chat after the prompt too; in a pipe, each line is a turn.")
@@ -57,6 +61,8 @@ def command(
     most_tokens = loaded.context if predict < 0 else predict
     options = sampling.given() | {"max_new_tokens": most_tokens, "seed": None if seed < 0 else seed}
     chat = Chat(loaded, system, templated, options)
+    for image in images or ():
+        chat.attach(image)
     if len(prompts) > 1:
         chat.answer_all(prompts)
     elif prompts:

@@ -18,7 +18,7 @@ from tilewave.layers.batch import Batch
 from tilewave.layers.cache import Cache
 from tilewave.layers.config import NEOX, Config, Heads, pattern, sliding_windows
 from tilewave.layers.decoder import Block, Decoder
-from tilewave.layers.draft import DraftNetwork, Guesses, first_tokens, starts_of
+from tilewave.layers.draft import DraftNetwork, Guesses, first_rope_positions, first_tokens, starts_of
 from tilewave.layers.linear import Linear
 from tilewave.layers.norm import RmsNorm
 from tilewave.ops.attention import attention, paged_attention
@@ -71,7 +71,8 @@ class DFlash(DraftNetwork):
         first = first_tokens(batch)
         x = self._target.embed(torch.where(offsets == 0, first[:, None], self._mask_token).flatten())
         bounds = torch.arange(0, len(x) + 1, size, dtype=torch.int32, device=starts.device)
-        blocks = replace(batch, positions=(starts[:, None] + offsets).flatten(), seq_lens=starts, cu_seqlens=bounds)
+        positions, turned = ((first[:, None] + offsets).flatten() for first in (starts, first_rope_positions(batch)))
+        blocks = replace(batch, positions=positions, rope_positions=turned, seq_lens=starts, cu_seqlens=bounds)
         for index, (block, cache) in enumerate(zip(self._blocks, caches, strict=True)):
             x = self._mixers[index].output(self._attend(index, x, blocks, cache), residual=x)
             x = block.mlp(block.mlp_norm(x), residual=x)

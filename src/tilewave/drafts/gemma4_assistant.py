@@ -58,7 +58,15 @@ class Gemma4Assistant(DraftNetwork):
 
     def guesses(self, batch: Batch, carried: Tensor, caches: list[Any]) -> Guesses:
         starts, tokens = starts_of(batch), first_tokens(batch)
-        single = replace(batch, positions=starts, seq_lens=starts, cu_seqlens=None, max_query_len=1, schedules={})
+        single = replace(
+            batch,
+            positions=starts,
+            rope_positions=starts,
+            seq_lens=starts,
+            cu_seqlens=None,
+            max_query_len=1,
+            schedules={},
+        )
         while True:
             x = self._before(torch.cat([self._target.embed(tokens) * self.carried_size**0.5, carried], 1))
             for block, cache in zip(self._blocks, caches, strict=True):

@@ -34,7 +34,8 @@ class SmallModel(DraftNetwork):
         ]
 
     def follow(self, batch: Batch, hidden: Tensor, carried: Tensor, caches: list[Any]) -> None:
-        self._decoder(replace(batch, schedules={}, carried={}), caches)
+        blind = batch.images and batch.images._replace(runs=[])
+        self._decoder(replace(batch, schedules={}, carried={}, images=blind), caches)
 
     def guesses(self, batch: Batch, carried: Tensor, caches: list[Any]) -> Guesses:
         """Each pass runs over all the step's places and commits nothing, so recurrent states stay as they are."""

@@ -196,6 +196,9 @@ class Engine:
         if cache and request.length > cache.most_tokens:
             cause = f"a sequence needs a KV cache of {request.length} tokens, and there is room for {cache.most_tokens}"
             advice = "shorten the prompt, use a q8_0 KV cache, or raise cache_tokens or gpu_memory if they are set"
+        if cache and request.spans and not cache.has_room_for_images:
+            cause = f"the vision tower needs {memory.in_words(request.spans[0].picture.encoder.device_bytes)}"
+            advice = "raise gpu_memory if that is set, or leave more of the model in host memory (-ncmoe, -ngl)"
         return OutOfMemoryError(f"out of memory on {self.runner.device}: {cause}; {advice}")
 
     def _not_finite(self) -> NumericalError:

@@ -36,11 +36,11 @@ def for_cache(caches: CacheMemory, limits: Limits, decoder: Decoder, taken: int,
         torch.cuda.empty_cache()
         taken -= before - memory.reserved(caches.device)
     left = _left(caches.device, limits, taken + caches.mapped_bytes) + caches.nbytes + lent
-    left -= 0 if is_step_taken else min(_step_bytes(decoder, limits.step_tokens, limits.sequences), left // 2)
+    left -= 0 if is_step_taken else min(step_bytes(decoder, limits.step_tokens, limits.sequences), left // 2)
     left -= min(_MARGIN_BYTES + caches.rounding_bytes, left // 2) if is_gpu else 0
     if len(caches.shares) == 1:
         return left
-    spare = _MARGIN_BYTES + (0 if is_step_taken else _step_bytes(decoder, limits.step_tokens, 0))
+    spare = _MARGIN_BYTES + (0 if is_step_taken else step_bytes(decoder, limits.step_tokens, 0))
     return min(int(left / caches.shares[caches.device]), (caches.free_bytes(spare) or 0) + caches.nbytes)
 
 
@@ -53,10 +53,10 @@ def working_bytes(decoder: Decoder, format: CacheFormat, tokens: int, step_token
             cache += ceil_div(seen, PAGE_SIZE) * passing + ceil_div(tokens, PAGE_SIZE) * lasting + _GRANULES_BYTES
         elif isinstance(spec, RecurrentState):
             cache += _STATES * 4 * sum(map(prod, spec.shapes))
-    return cache + _step_bytes(decoder, step_tokens, sequences) + _MARGIN_BYTES
+    return cache + step_bytes(decoder, step_tokens, sequences) + _MARGIN_BYTES
 
 
-def _step_bytes(decoder: Decoder, tokens: int, sequences: int) -> int:
+def step_bytes(decoder: Decoder, tokens: int, sequences: int) -> int:
     config = decoder.config
     return decoder.dtype.itemsize * _ACTIVATIONS * tokens * config.hidden_size + 8 * sequences * config.vocab_size
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from tilewave.engine.buckets import Shape
 from tilewave.engine.kv_cache.memory import CacheMemory
 from tilewave.engine.request import Chunk
-from tilewave.layers.batch import Batch, Pages
+from tilewave.layers.batch import Batch, Images, Pages
 from tilewave.layers.cache import PAGE_SIZE
 from tilewave.layers.rotary import Rotary
 from tilewave.ops.advance import advance
@@ -32,6 +32,7 @@ class _Starts(NamedTuple):
     logit_rows: int
     state_slots: int
     first_window_pages: int
+    shifts: int
     cu_seqlens: int
     cu_sampled: int
     cu_pages: int
@@ -40,7 +41,7 @@ class _Starts(NamedTuple):
 
 
 def _sizes(tokens: int, sequences: int) -> list[int]:
-    return [tokens, *[sequences] * 5, *[sequences + 1] * 4]
+    return [tokens, *[sequences] * 6, *[sequences + 1] * 4]
 
 
 def _starts(tokens: int, sequences: int) -> _Starts:
@@ -86,6 +87,7 @@ class Inputs:
             tokens, sampled = tokens + end - start, sampled + 1 + drafts
             flat[at.rows + index], flat[at.state_slots + index] = request.row, request.state
             flat[at.starts + index], flat[at.logit_rows + index] = -1 if in_table else start, tokens - 1
+            flat[at.shifts + index] = request.shift_at(start) if request.spans else 0
             flat += request.pages[: shape.pages if self._has_pages else 0]
             flat[at.cu_seqlens + index + 1], flat[at.cu_sampled + index + 1] = tokens, sampled
             flat[at.cu_pages + index + 1] = len(flat) - at.pages
@@ -109,16 +111,17 @@ class Inputs:
         if self._rotary and self._rope_table is not None:
             _upload_frequencies(self._rotary, chunks, self._rope_table)
 
-    def batch(self, shape: Shape) -> Batch:
+    def batch(self, shape: Shape, images: Images | None = None) -> Batch:
         fields, step = self._fields(shape.tokens, shape.sequences)
         lists = [PageLists(fields["pages"], fields["cu_pages"], self._zeros[: shape.sequences])]
         if self._has_window:
             lists.append(PageLists(fields["pages"], fields["cu_window_pages"], fields["first_window_pages"]))
-        prepared = [prepare(self._table, step, pages, shape.pages, PAGE_SIZE) for pages in lists]
+        prepared = [prepare(self._table, step, pages, fields["shifts"], shape.pages, PAGE_SIZE) for pages in lists]
         full, window = prepared[0], prepared[-1]
         return Batch(
             tokens=full.tokens,
             positions=full.positions,
+            rope_positions=full.rope_positions,
             seq_lens=full.seq_lens,
             cu_seqlens=None if shape.query_len == 1 else step.cu_seqlens,
             max_query_len=shape.query_len or shape.tokens,
@@ -128,6 +131,7 @@ class Inputs:
             kept=self._zeros[: shape.sequences] if shape.query_len > 1 else None,
             logit_rows=None if shape.query_len else fields["logit_rows"],
             rope_table=None if self._rope_table is None else self._rope_table[: shape.tokens],
+            images=images,
         )
 
     def rows(self, shape: Shape) -> Tensor:

@@ -20,6 +20,7 @@ from tilewave.engine.drafting.lookup import Lookup
 from tilewave.engine.drafting.network import NetworkDrafter
 from tilewave.engine.drafting.planner import Planner
 from tilewave.engine.graphs import Graphs
+from tilewave.engine.images import images_of
 from tilewave.engine.inputs import Inputs
 from tilewave.engine.kv_cache.budget import Budget, least_sizes
 from tilewave.engine.kv_cache.manager import CacheManager
@@ -27,7 +28,7 @@ from tilewave.engine.kv_cache.memory import CacheMemory
 from tilewave.engine.limits import MAX_CAPTURED_TOKENS, Limits
 from tilewave.engine.request import Chunk
 from tilewave.engine.runner import Logits, sequence_table
-from tilewave.layers.batch import Commit
+from tilewave.layers.batch import Commit, Images
 from tilewave.layers.cache import PAGE_SIZE, CacheFormat
 from tilewave.layers.decoder import Decoder
 from tilewave.layers.draft import select_rows
@@ -167,9 +168,12 @@ class NativeRunner:
         query_len = max(counts) if tokens == len(chunks) + drafts else 0
         shape = self._shape = self.shape(StepSize(tokens, len(chunks), max(chunk.end for chunk in chunks), query_len))
         keeping = [index for index, chunk in enumerate(chunks) if chunk.request.keep_logits]
+        images = images_of(chunks, shape.tokens, self.device)
         self._inputs.upload(chunks, shape)
         is_short = tokens <= (self.most_captured_tokens if self.device.type == "cuda" else _MOST_RECORDED_TOKENS)
-        is_graph = self._is_graph = self.graphs is not None and bool(query_len or (is_short and not keeping))
+        is_graph = self._is_graph = (
+            self.graphs is not None and not images and bool(query_len or (is_short and not keeping))
+        )
         if is_graph and self.graphs is not None and (shape not in self.graphs or self._has_moved):
             # With the wider ones too, so that none is missing when these sequences grow. Drafts have too many shapes.
             widths = [shape.pages] if drafts else buckets.widths(query_len, self._most_pages)
@@ -183,7 +187,7 @@ class NativeRunner:
                 self.graphs.replay(shape)
                 logits = self._logits
             else:
-                hidden, logits = self._forward(shape)
+                hidden, logits = self._forward(shape, images)
         kept: dict[int, Tensor] = {}
         if keeping:
             by_chunk = (logits if query_len else self._logits_of(hidden))[:tokens].split(counts)
@@ -242,10 +246,10 @@ class NativeRunner:
         with preferring(self.preference):
             self.drafter.draft(self._inputs.batch(shape), self._inputs.rows(shape), self._draft_caches, depth, is_short)
 
-    def _forward(self, shape: Shape) -> tuple[Tensor, Tensor]:
+    def _forward(self, shape: Shape, images: Images | None = None) -> tuple[Tensor, Tensor]:
         """Run the uploaded step. Returns all the hidden states, and the logits that are sampled from."""
         with preferring(self.preference):
-            batch = self._inputs.batch(shape)
+            batch = self._inputs.batch(shape, images)
             hidden = self.decoder(batch, self.caches.of_layers)
             if self.drafter:
                 self.drafter.follow(batch, self._inputs.rows(shape), hidden, self._draft_caches)

@@ -10,6 +10,8 @@ from torch import Tensor
 from tilewave.engine.detokenizer import Detokenizer
 from tilewave.engine.grammar import Constraint
 from tilewave.engine.sampling_options import SamplingOptions
+from tilewave.layers.cache import PAGE_SIZE
+from tilewave.vision.prompts import Span
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -31,6 +33,7 @@ class Request:
     message_ends: Sequence[int] = ()  # positions in the prompt, where checkpoints are most useful
     cache_salt: bytes = b""  # requests share a prefix only if this is the same
     writes_prefix_cache: bool = True
+    spans: Sequence[Span] = ()  # of its images
 
     # The rest is the engine's. While a step with drafts is under way, the host knows only bounds.
     prompt_length: int = field(init=False)
@@ -79,6 +82,19 @@ class Request:
     def unscheduled(self) -> int:
         """The tokens that steps have yet to take. A reply's last token is never fed back."""
         return 0 if self.sampling and self.allowance <= 0 else self.length - self.scheduled
+
+    def shift_at(self, position: int) -> int:
+        """Of the RoPE position of text."""
+        return next((span.shift for span in reversed(self.spans) if span.end <= position), 0)
+
+    def is_near_image(self, start: int, end: int) -> bool:
+        """Whether those tokens, or a block of tokens that they belong to, may have a part of one."""
+        return any(span.start < end and start < span.end + PAGE_SIZE for span in self.spans)
+
+    def span_cut_at(self, end: int) -> Span | None:
+        """If a chunk cannot end there, since an image's tokens see its later ones."""
+        cut = next((span for span in self.spans if span.start < end < span.end), None)
+        return cut if cut and cut.picture.encoder.tower.two_way else None
 
     def append(self, token: int) -> str:
         """Take a sampled token, and decide whether it is the last. Returns the text that is now final."""

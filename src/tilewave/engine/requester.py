@@ -2,30 +2,63 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+from tilewave.chat.messages import History
 from tilewave.checkpoints.tokenizer import Tokenizer
 from tilewave.engine.detokenizer import Detokenizer
 from tilewave.engine.grammar import Constraint, Grammars
 from tilewave.engine.json_schema import enforceable
+from tilewave.engine.limits import Limits
 from tilewave.engine.request import Request
 from tilewave.engine.sampling_options import SamplingOptions
-from tilewave.errors import IgnoredWarning, InvalidTypeError, InvalidValueError
+from tilewave.errors import IgnoredWarning, InvalidTypeError, InvalidValueError, PromptTooLongError, UnsupportedError
 from tilewave.runtime.arguments import integer
+from tilewave.vision.encoder import Encoder, Picture
+from tilewave.vision.prompts import Tokens, of_runs, of_text, spans_of
 
 
 class Requester:
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int, context: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, limits: Limits, encoder: Encoder | str) -> None:
+        """Without an `encoder` of images, it is given the reason."""
         self.tokenizer = tokenizer
         self.vocabulary = vocabulary
-        self.context = context
+        self.context = limits.context
+        self.encoder = encoder
+        self._step_tokens = limits.step_tokens
+
+    @property
+    def sees(self) -> bool:
+        return not isinstance(self.encoder, str)
 
     @cached_property
     def grammars(self) -> Grammars:
         return Grammars(self.tokenizer.of_transformers, self.vocabulary, self.tokenizer.stop_tokens)
+
+    def chat_tokens(
+        self,
+        chat: History,
+        tools: Sequence[Any] | None,
+        template_args: Mapping[str, Any] | None,
+        *,
+        render: Callable[..., str] | None = None,
+        limit: int | None = None,
+        salt: bytes = b"",
+    ) -> list[int]:
+        pictures = self._pictures(chat.images, limit, salt)
+        image_text = pictures[0].encoder.tower.in_template if pictures else ""
+        render = partial(render or self.tokenizer.template.render, arguments=template_args, image_text=image_text)
+        text, encode = self.tokenizer.chat_text(chat.turns, tools, render, limit)
+        tokens = of_text(text, pictures, encode, self._placeholder() or 0) if pictures else encode(text)
+        return self.tokenizer.missing_start(tokens) + tokens
+
+    def with_images(self, tokens: list[int], images: Any) -> list[int]:
+        if not isinstance(images, list | tuple):
+            raise InvalidTypeError(f"images is {type(images).__name__}; it must be a list")
+        return of_runs(tokens, self._pictures(images, self.context), self._placeholder()) if images else tokens
 
     def requests(
         self,
@@ -54,6 +87,7 @@ class Requester:
                 constraint=constraint and constraint.copy(),
                 repeat=repeats[tuple(prompt)],
                 message_ends=[position for position, token in enumerate(tokens) if token in controls],
+                spans=spans_of(tokens),
             )
             requests.append(request)
             repeats[tuple(prompt)] += 1
@@ -63,12 +97,15 @@ class Requester:
         tokens, last = listed(tokens), self.vocabulary - 1
         if not isinstance(tokens, Sequence) or isinstance(tokens, str):
             raise InvalidTypeError(f"{name} is {type(tokens).__name__}; it must be a list of integers")
-        return [
+        checked = [
             token
             if type(token) is int and 0 <= token <= last
             else integer(f"a token in {name}", token, least=0, most=last)
             for token in tokens
         ]
+        if any(span.picture.encoder is not self.encoder or span.end > len(checked) for span in spans_of(tokens)):
+            raise InvalidValueError(f"{name} has images, and was cut short or comes from another model")
+        return Tokens(checked, spans_of(tokens)) if spans_of(tokens) else checked
 
     def within_context(self, tokens: list[int], name: str) -> list[int]:
         if len(tokens) > self.context:
@@ -77,6 +114,28 @@ class Requester:
                 f"shorten the {name.replace('token_ids', 'text')}, or raise `context` (-c)"
             )
         return tokens
+
+    def _pictures(self, images: Sequence[object], limit: int | None, salt: bytes = b"") -> list[Picture]:
+        """It stops decoding once they pass the `limit` on tokens."""
+        pictures: list[Picture] = []
+        for image in images:
+            if isinstance(self.encoder, str):
+                raise UnsupportedError(f"this model cannot see images: {self.encoder}")
+            pictures.append(picture := self.encoder.picture(image, salt))
+            if limit and (tokens := sum(one.tokens for one in pictures)) > limit:
+                raise PromptTooLongError(tokens * len(images) // len(pictures), limit, is_estimate=True)
+            if self.encoder.tower.two_way and picture.tokens > self._step_tokens:
+                raise UnsupportedError(
+                    f"an image's {picture.tokens} tokens must run in one step, and a step has {self._step_tokens}; "
+                    "raise step_tokens (-ub)"
+                )
+        return pictures
+
+    def _placeholder(self) -> int | None:
+        """Some vocabularies have it past the end of the embeddings."""
+        assert not isinstance(self.encoder, str)
+        tokens = self.tokenizer.encode(self.encoder.tower.placeholder, special=False) if self.tokenizer.has_text else []
+        return tokens[0] if len(tokens) == 1 and tokens[0] < self.vocabulary else None
 
 
 def listed(values: Any) -> Any:

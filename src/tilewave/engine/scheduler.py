@@ -12,6 +12,7 @@ from tilewave.engine.pacing import Pacing
 from tilewave.engine.request import Chunk, Request
 from tilewave.layers.cache import PAGE_SIZE
 from tilewave.runtime.launch import ceil_div
+from tilewave.vision.prompts import Span
 
 MAX_FAILED_ALLOCATIONS = 8  # of a request that runs alone, with no token between them
 
@@ -105,6 +106,8 @@ class Scheduler:
         """A step has prompts or drafts, and never both."""
         if not self._planner or not decoding or self._may_admit():
             return {}
+        if any(request.spans and request.is_near_image(request.confirmed, request.length) for request in decoding):
+            return {}
         return self._planner.plan(decoding, min(budget, self._limits.verified_tokens) - len(decoding))
 
     def _take_prompts(self, prompts: list[Request], plan: _Plan) -> None:
@@ -126,6 +129,10 @@ class Scheduler:
         """Add the request's next chunk to the plan, if it has one and there is room."""
         if request.row < 0 or not (count := min(request.unscheduled, plan.budget)):
             return
+        if request.spans and (cut := request.span_cut_at(request.scheduled + count)):
+            count = self._up_to_an_edge(request, cut, plan)
+            if not count:
+                return
         if drafts := plan.drafts.get(request):
             count += min(drafts, request.allowance - 1)
         if not (count := self._reserve(request, count, plan)):
@@ -139,9 +146,16 @@ class Scheduler:
             request, start, start + count, request.is_decoding, in_table, drafts, slack, request.is_new
         )
         request.is_new = False
-        plan.budget -= count
+        plan.budget = max(plan.budget - count, 0)
         if self.cache:
             self.cache.publish(chunk)
+
+    def _up_to_an_edge(self, request: Request, cut: Span, plan: _Plan) -> int:
+        """A chunk that begins with such an image takes it whole, past the step's budget if need be."""
+        if cut.start > request.scheduled:
+            return cut.start - request.scheduled
+        taken, count = sum(chunk.end - chunk.start for chunk in plan.chunks.values()), cut.end - request.scheduled
+        return count if taken + count <= self._limits.step_tokens else 0
 
     def _reserve(self, request: Request, count: int, plan: _Plan) -> int:
         """Preempt newer requests until there is room. The newest waits instead, unless no other can run."""
@@ -149,6 +163,8 @@ class Scheduler:
             newest = next(other for other in reversed(self.running) if other not in plan.chunks)
             if newest is request and plan.chunks:
                 return 0
+            if len(self.running) == 1 and request.span_cut_at(request.scheduled + 1):
+                request.failed_allocations += 1
             self._preempt(newest, publish=True)
             if newest is request:
                 return 0
@@ -163,6 +179,14 @@ class Scheduler:
         """Start the first waiting request, if it has at most that many tokens to compute and there is room for all."""
         while self._may_admit():
             request, cache = self.waiting[0], self.cache
+            if (
+                cache
+                and request.spans
+                and not cache.make_room_for_images(request.spans[0].picture.encoder.device_bytes)
+            ):
+                self._is_full = bool(self.running)
+                self.unfit += [] if self.running else [self.waiting.popleft()]
+                continue
             is_too_long = cache is not None and request.length > cache.most_tokens
             if is_too_long or request.failed_allocations >= MAX_FAILED_ALLOCATIONS:
                 self.unfit.append(self.waiting.popleft())

@@ -13,10 +13,11 @@ from tilewave.layers.cache import Cache, CacheSpec, PagedKV
 from tilewave.layers.config import Config, Heads
 from tilewave.layers.linear import Linear
 from tilewave.layers.norm import Input, RmsNorm
-from tilewave.ops.attention import layer_attention, plain
+from tilewave.ops.attention import layer_attention, paged_attention, plain
 from tilewave.ops.cache import layer_rope_and_write_kv, write_kv
 from tilewave.ops.norm import times_sigmoid
 from tilewave.ops.rope import rope_by_table
+from tilewave.runtime.transfers import upload
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Attention:
 
     def rotate_and_store(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, cache: Cache) -> Tensor:
         """Write K and V to the KV cache, and return Q as `attend` takes it."""
-        rotary, slots = self.heads.rotary, cache.pages(batch).slots
+        slots = cache.pages(batch).slots
         if cache.v_hadamard is not None:
             v = v @ cache.v_hadamard
         if cache.k_hadamard is not None:
@@ -89,15 +90,14 @@ class Attention:
             return self.rotate(q, self.q_norm, batch, cache)
         norms = (self.q_norm.weight, self.k_norm.weight) if self.q_norm and self.k_norm else None
         epsilon = self.q_norm.epsilon if self.q_norm else 0.0
+        positions, spec, table = self.heads.rotary.of(batch)
         return layer_rope_and_write_kv(
-            q, k, v, batch.positions, rotary.spec, cache.k, cache.v, slots,
-            table=rotary.table(batch), norms=norms, epsilon=epsilon,
-        )  # fmt: skip
+            q, k, v, positions, spec, cache.k, cache.v, slots, table=table, norms=norms, epsilon=epsilon
+        )
 
     def rotate(self, x: Tensor, norm: RmsNorm | None, batch: Batch, cache: Cache) -> Tensor:
         """Q or K by itself."""
-        rotary, x = self.heads.rotary, norm.apply(x) if norm else x
-        x = rope_by_table(x, batch.positions, rotary.spec, rotary.table(batch))
+        x = rope_by_table(norm.apply(x) if norm else x, *self.heads.rotary.of(batch))
         return x if cache.k_hadamard is None else x @ cache.k_hadamard
 
     def attend(self, q: Tensor, batch: Batch, cache: Cache) -> Tensor:
@@ -139,4 +139,11 @@ def attend(
             sinks=sinks,
             schedule=batch.schedules.setdefault((window, q.shape, cache.v.shape[2:]), {}),
         )  # fmt: skip
+    if batch.images and (batch.images.two_way == "all layers" or (batch.images.two_way and window)):
+        for rows, sequence, end, _ in batch.images.runs:
+            lengths = upload([end, 0, rows.stop - rows.start], torch.int32, q.device)
+            paged_attention(
+                queries[rows], cache.k, cache.v, table[sequence, None], lengths[:1], lengths[1:],
+                causal=False, window=(window - 1 if window else -1, -1), scale=scale, sinks=sinks, out=out[rows],
+            )  # fmt: skip
     return cache.unrotated(out.to(q.dtype))

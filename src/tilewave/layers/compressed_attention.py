@@ -54,7 +54,7 @@ class BlockIndexer:
         waiting, keys = cache.side_rows[2:]
         self.compressor(x, batch, cache.pages(batch), waiting, keys, self.rotary)
         q = self.queries(low_query).unflatten(1, (-1, keys.shape[3]))
-        q = rope_by_table(q, batch.positions, self.rotary.spec, self.rotary.table(batch)).to(keys.dtype)
+        q = rope_by_table(q, *self.rotary.of(batch)).to(keys.dtype)
         places = batch.pages.block_table, batch.sequence_of_each_token(), complete - 1
         return top_keys(q, keys[:, :, 0], *places, self.chosen, weights=self.weights(x))[:, : self.chosen]
 
@@ -117,7 +117,7 @@ class CompressedAttention:
     def __call__(self, x: Input, batch: Batch, cache: Cache, residual: Tensor | None = None) -> Tensor:
         if cache.format.plain_attention:
             raise UnsupportedError("compressed attention has no unfused form; use -fa 1")
-        heads, turning = self.heads, (batch.positions, self.rotary.spec, self.rotary.table(batch))
+        heads, turning = self.heads, self.rotary.of(batch)
         low, k = self.down(x).tensor_split([heads.query_rank], 1)
         q = self.q_up(self.q_norm(low)).unflatten(1, (heads.number, -1))
         q = rope_by_table(rms_norm(q, None, self.q_norm.epsilon), *turning)

@@ -55,7 +55,7 @@ class Compressor:
         values, gates = (_own_halves(both, size) for both in (values, gates + self.bias))
         weights = gates.masked_fill(step["members"][:, :, None] < 0, -torch.inf).softmax(1)
         pooled = self.norm.apply((values.masked_fill(weights == 0, 0) * weights).sum(1, keepdim=True))
-        pooled = rope_by_table(pooled, step["starts"], rotary.spec, rotary.table(batch))
+        pooled = rope_by_table(pooled, step["starts"], *rotary.of(batch)[1:])
         write_kv(pooled, None, keys, None, step["slots"])
 
     def _ending_blocks(self, batch: Batch, window: Pages) -> Tensors:

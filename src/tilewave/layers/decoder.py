@@ -159,7 +159,7 @@ class Decoder:
 
     def __call__(self, batch: Batch, caches: list[Any]) -> Tensor:
         """Fill each block's cache, and return the hidden states [T, hidden_size]."""
-        x, tapped = self.embed(batch.tokens), self.draft.tapped_layers if self.draft else ()
+        x, tapped = batch.with_images(self.embed(batch.tokens)), self.draft.tapped_layers if self.draft else ()
         if self.prologue:
             x = self.prologue(x, batch)
         batch.carried.update({f"input of layer {layer}": x for layer in tapped})  # a rehearsal skips most layers
@@ -168,7 +168,7 @@ class Decoder:
             for index, (block, cache) in enumerate(zip(self.blocks, caches, strict=False)):
                 if stage := entries.get(index):
                     x, here = enter(stage, x, here, batch, is_last=stage is self.stages[-1])
-                x = block(x, here, cache)
+                x = batch.with_images(block(x, here, cache), index + 1)
                 if index + 1 in tapped:
                     here.carried[f"input of layer {index + 1}"] = x
         return x

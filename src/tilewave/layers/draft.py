@@ -55,6 +55,11 @@ def first_tokens(batch: Batch) -> Tensor:
     return select_rows(batch.tokens, places_by_depth(batch)[0].clamp(max=len(batch.tokens) - 1))
 
 
+def first_rope_positions(batch: Batch) -> Tensor:
+    """[B]."""
+    return select_rows(batch.rope_positions, places_by_depth(batch)[0].clamp(max=len(batch.tokens) - 1))
+
+
 def with_spare_row(x: Tensor) -> Tensor:
     """For what is put at the place T."""
     return torch.cat([x, x[:1]])

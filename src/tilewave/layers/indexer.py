@@ -60,7 +60,7 @@ class Indexer:
         write_kv(k, None, token_keys, None, batch.pages.slots)
         members = embed(token_keys.view(-1, block * size), step["blocks"], k.dtype).view(-1, block, size)
         pooled = self.k_norm.apply(members.mean(1, keepdim=True))
-        pooled = rope_by_table(pooled, step["block starts"], rotary.spec, rotary.table(batch))
+        pooled = rope_by_table(pooled, *rotary.of(batch, block))
         write_kv(pooled, None, block_keys, None, step["blocks"])
         return q
 
@@ -70,7 +70,7 @@ class Indexer:
         block, block_keys = self.keys.block, cache.side_rows[1]
         if table.shape[1] * PAGE_SIZE <= self.budget:
             return None
-        q = rope_by_table(self.q_norm.apply(q), batch.positions, rotary.spec, rotary.table(batch)).to(block_keys.dtype)
+        q = rope_by_table(self.q_norm.apply(q), *rotary.of(batch)).to(block_keys.dtype)
         chosen, sequences = self.budget // block, batch.sequence_of_each_token()
         return top_keys(q, block_keys[:, :, 0], table, sequences, batch.positions, chosen, block_size=block)
 
@@ -80,5 +80,4 @@ class Indexer:
         if not step:
             slots = batch.pages.slots
             step["blocks"] = torch.where(slots % block == block - 1, slots // block, -1)
-            step["block starts"] = batch.positions // block * block
         return step

@@ -97,8 +97,7 @@ class LatentAttention:
         return attend(q, batch, cache, scale=self.heads.scale)
 
     def _joined(self, latent: Tensor, unrotated: Tensor, batch: Batch, cache: Cache) -> Tensor:
-        rotary = self.heads.rotary
-        rotated = rope_by_table(unrotated, batch.positions, rotary.spec, rotary.table(batch))
+        rotated = rope_by_table(unrotated, *self.heads.rotary.of(batch))
         whole = torch.cat([latent, rotated], 2)
         return whole if cache.k_hadamard is None else whole @ cache.k_hadamard
 

@@ -39,7 +39,10 @@ class PerLayerEmbeddings:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """Leave the inputs for the blocks, and return x."""
-        embedded = embed(self.table, batch.tokens, x.dtype) * self.size**0.5
+        tokens = batch.tokens.clone() if batch.images else batch.tokens
+        for run in batch.images.runs if batch.images else ():
+            tokens[run.rows] = 0  # the padding token
+        embedded = embed(self.table, tokens, x.dtype) * self.size**0.5
         projected = (self.projection(x) / x.shape[1] ** 0.5).unflatten(1, (-1, self.size))
         batch.carried[_INPUTS] = self.norm.apply(projected, residual=embedded.view(projected.shape)) / 2**0.5
         return x

@@ -1,6 +1,7 @@
 """A model's rotary embedding."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from tilewave.layers.batch import Batch
 from tilewave.ops.attention.problem import MAX_TOKENS
 from tilewave.ops.rope import Rope
 from tilewave.ops.rope.config import STILL
-from tilewave.ops.rope.problem import host_table
+from tilewave.ops.rope.problem import host_table, table_for
 from tilewave.ops.rope.spec import frequency
 
 
@@ -21,8 +22,9 @@ class Rotary:
 
     def __init__(self, at_length: Callable[[int], Rope]) -> None:
         self._at_length = at_length
-        self.spec = at_length(1)
-        self.varies = at_length(MAX_TOKENS) != self.spec
+        self.on_axes = at_length(1) if at_length(1).sections else None
+        self.spec = replace(self.on_axes, mode="neox", sections=None) if self.on_axes else at_length(1)  # for text
+        self.varies = at_length(MAX_TOKENS) != at_length(1)
         self._tables: dict[torch.device, Tensor] = {}
 
     def place(self, device: torch.device) -> None:
@@ -31,10 +33,23 @@ class Rotary:
             table = host_table(self.spec).to(device)
             self._tables[table.device] = table
 
-    def table(self, batch: Batch) -> Tensor:
-        if self.varies and batch.rope_table is not None:
-            return batch.rope_table
-        return self._tables[batch.positions.device]
+    def of(self, batch: Batch, block: int = 1) -> tuple[Tensor, Rope, Tensor]:
+        """The positions, the spec and the table of frequencies. Tokens turn as the first of their `block` does."""
+        positions, device = batch.rope_positions, batch.positions.device
+        if batch.images and batch.images.axes:
+            axes = batch.positions // block * block + batch.images.axes(block).to(device)
+            if self.on_axes:
+                return axes, self.on_axes, table_for(self.on_axes, axes)
+            positions = axes[0]
+        elif block > 1:
+            if not (step := batch.schedules.setdefault((Rotary, block), {})):
+                step["positions"] = positions - batch.positions % block
+            positions = step["positions"]
+        return (
+            positions,
+            self.spec,
+            batch.rope_table if self.varies and batch.rope_table is not None else self._tables[device],
+        )
 
     def of_token(self, position: int, prompt_length: int) -> Rope:
         return self._at_length(max(prompt_length, position + 1))

@@ -1,6 +1,7 @@
 """`load`: from a file, a folder or a Hugging Face id to a model that is ready to run."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,11 +12,13 @@ from tilewave.engine import warm_up
 from tilewave.engine.core import Engine
 from tilewave.engine.runner import Runner
 from tilewave.errors import UnsupportedError
+from tilewave.loading import vision
 from tilewave.loading.blueprint import Blueprint
 from tilewave.loading.options import LoadOptions
 from tilewave.loading.precision import activation_type
 from tilewave.model import Model
 from tilewave.runtime.keywords import keywords_of
+from tilewave.vision.encoder import Encoder
 
 _NATIVE_ONLY = {
     "cache_tokens needs": ["cache_tokens"],
@@ -49,19 +52,21 @@ def load_with(source: str | os.PathLike[str], options: LoadOptions) -> Model:
     checkpoint = checkpoints.find(source, options.mmap)
     runner: Runner
     planner, placement = None, ""
+    encoder: Encoder | str = "it runs in transformers"
     if isinstance(checkpoint, SafetensorsCheckpoint) and not models.architecture(checkpoint):
         runner = _in_transformers(checkpoint, device, options)
         tokenizer = checkpoint.tokenizer()
     else:
         blueprint = Blueprint.of(checkpoint, options).with_drafts()
         tokenizer = checkpoint.tokenizer()  # which refuses a vocabulary before any weight is read
+        encoder = vision.find(checkpoint, replace(blueprint.skeleton, device=device, layout=blueprint.layout), options)
         runner, placement = blueprint.runner(), blueprint.fit.description
         planner = runner.planner(options.draft_tokens, looks_up=options.draft != "mtp")
     suppressed = tokenizer.suppressed_tokens
     engine = Engine(runner, prefix_cache=options.prefix_cache, suppressed_tokens=suppressed, planner=planner)
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()  # steps run on the default stream, and this may be another
-    return Model(engine, tokenizer, placement)
+    return Model(engine, tokenizer, encoder, placement)
 
 
 def _in_transformers(checkpoint: SafetensorsCheckpoint, device: torch.device, options: LoadOptions) -> Runner:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -44,6 +45,7 @@ class LoadOptions:
     cache_ram: int | str | None = None
     draft: str | os.PathLike[str] | None = "auto"
     draft_tokens: int | None = None
+    mmproj: str | os.PathLike[str] | Literal[False] | None = None
 
     def __post_init__(self) -> None:
         check_backend(self.backend)
@@ -56,6 +58,8 @@ class LoadOptions:
             raise InvalidTypeError(
                 f"draft is {type(self.draft).__name__}; it must be auto, mtp, ngram, a model or None"
             )
+        if self.mmproj is not False and not isinstance(self.mmproj, str | os.PathLike | None):
+            raise InvalidTypeError(f"mmproj is {type(self.mmproj).__name__}; it must be a file, False or None")
         for name, most in limits.items():
             if getattr(self, name) is not None or name == "sequences":
                 object.__setattr__(self, name, integer(name, getattr(self, name), least=1, most=most))

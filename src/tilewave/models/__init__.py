@@ -74,6 +74,8 @@ MULTIMODAL = (
     "gemma3",
     "gemma4",
     "gemma4_unified",
+    "idefics3",
+    "smolvlm",
     "mistral3",
     "muse_glimmer",
     "qwen2_vl",

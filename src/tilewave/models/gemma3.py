@@ -62,7 +62,9 @@ def build(weights: WeightLoader) -> Decoder:
         return SandwichBlock.load(layer, config, attention)
 
     gain = config.hidden_size**0.5
-    return Decoder.load(weights, config, block, prologue=lambda x, _: x * gain, epilogue=soft_cap(checkpoint))
+    return Decoder.load(
+        weights, config, block, prologue=lambda x, batch: batch.with_images(x * gain), epilogue=soft_cap(checkpoint)
+    )
 
 
 def layer_windows(checkpoint: Checkpoint, config: Config) -> list[int | None]:

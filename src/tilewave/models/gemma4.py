@@ -114,7 +114,7 @@ def build(weights: WeightLoader) -> Decoder:
         )
 
     def prologue(x: Tensor, batch: Batch) -> Tensor:
-        x = x * config.hidden_size**0.5
+        x = batch.with_images(x * config.hidden_size**0.5)
         return inputs(x, batch) if inputs else x
 
     return Decoder.load(weights, config, block, prologue=prologue, epilogue=soft_cap(checkpoint))

@@ -99,6 +99,6 @@ def _properties(service: Service) -> Json:
         "default_generation_settings": {"n_ctx": limits.context, "params": sampling},
         "total_slots": limits.sequences,
         "chat_template": jobs.tokenizer.template.source if jobs.tokenizer.has_text else "",
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": jobs.requester.sees, "audio": False},
         "build_info": f"tilewave {__version__}",
     }

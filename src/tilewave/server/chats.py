@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tilewave.chat import schemas
-from tilewave.chat.messages import normalized
+from tilewave.chat.messages import History, history_of
 from tilewave.chat.parser import Expected, Start, start_after
 from tilewave.chat.reply import Tool
 from tilewave.chat.template import TemplateError
@@ -44,10 +44,12 @@ class Chats:
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.continuation(tokens, shown=self._tokenizer.template.family.marks)
 
-    def tokens(self, chat: Chat, limit: int) -> tuple[list[int], Start]:
+    def tokens(self, chat: Chat, limit: int, salt: bytes = b"") -> tuple[list[int], Start]:
         """The prompt, and what its end has opened."""
         _check_size(chat)
-        family, turns = self._tokenizer.template.family, [normalized(message) for message in chat.messages]
+        family, (turns, images) = self._tokenizer.template.family, history_of(chat.messages)
+        if not all(isinstance(image, bytes) for image in images):
+            raise bad("messages", "an image must be an image_url part with a data URL")
         arguments = {**({"enable_thinking": True} if chat.effort else {}), **chat.default_args, **self._template_args}
         if chat.effort == "none" or self._budget(chat) == 0:
             arguments["enable_thinking"] = False
@@ -59,9 +61,8 @@ class Chats:
         if continues and not last["content"] and len(turns) > 1:
             turns, continues = turns[:-1], False
         render = partial(self._tokenizer.template.render_adapted, continues=continues)
-        encode = partial(
-            self._tokenizer.encode_chat, turns, list(map(_described, chat.tools)), render=render, limit=limit
-        )
+        history, tools = History(turns, images), list(map(_described, chat.tools))
+        encode = partial(self._requester.chat_tokens, history, tools, render=render, limit=limit, salt=salt)
         try:
             tokens = encode({"reasoning_effort": chat.effort} | arguments if chat.effort else arguments)
         except TemplateError:
@@ -73,8 +74,8 @@ class Chats:
             return tokens, "reasoning" if mark and family.think_end not in thinking else "answer"
         return tokens, start_after(family, self._tokenizer.decode(tokens[-8:]))
 
-    def prepare(self, chat: Chat, form: Format | None) -> Prepared:
-        tokens, start = self.tokens(chat, self._requester.context)
+    def prepare(self, chat: Chat, form: Format | None, salt: bytes) -> Prepared:
+        tokens, start = self.tokens(chat, self._requester.context, salt)
         family, tools = self._tokenizer.template.family, {tool.name: tool for tool in chat.tools}
         if unknown := [name for name in chat.forced if name not in tools]:
             raise bad("tool_choice", f"it asks for {unknown[0]!r:.80}, which is not among tools")

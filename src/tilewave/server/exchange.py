@@ -64,7 +64,9 @@ class Exchange(Response):
         try:
             if service.requests > service.most_requests:
                 raise HttpError(429, f"the queue is full, with {service.most_requests} requests under way; try again")
-            body = await self._unless_interrupted(transport.read_body(Request(scope, receive)))
+            body = await self._unless_interrupted(
+                transport.read_body(Request(scope, receive), service.jobs.requester.sees)
+            )
             whole = await self._unless_interrupted(self._answer(body), _departure(receive))
             if whole is not None:
                 await Response(whole, media_type="application/json")(scope, receive, send)

@@ -37,10 +37,11 @@ class Jobs:
         return len(self.chats.tokens(chat, self.most_counted)[0])
 
     def replies(self, query: Query, api_key: bytes) -> list[Reply]:
+        salt = blake2b(blake2b(api_key).digest() + query.cache_salt.encode()).digest()
         if isinstance(chat := query.prompts, Chat):
-            tokens, expected, steering = self.chats.prepare(chat, query.format)
+            tokens, expected, steering = self.chats.prepare(chat, query.format, salt)
             replies = []
-            for index, request in enumerate(self._requests(query, api_key, [tokens], steering)):
+            for index, request in enumerate(self._requests(query, salt, [tokens], steering)):
                 copy = request.constraint
                 parser = ReplyParser(expected, copy.is_held if isinstance(copy, Steering) else always_held)
                 replies.append(Reply(index, request, parser, is_empty=query.max_tokens == 0))
@@ -54,7 +55,7 @@ class Jobs:
         texts = [prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt) for prompt in chat if query.echo]
         return [
             Reply(index, request, None, texts[index // query.copies] if texts else "", query.max_tokens == 0)
-            for index, request in enumerate(self._requests(query, api_key, prompts, grammar))
+            for index, request in enumerate(self._requests(query, salt, prompts, grammar))
         ]
 
     def _tokens(self, prompt: str | list[int]) -> list[int]:
@@ -68,7 +69,7 @@ class Jobs:
             raise PromptTooLongError(len(tokens), self.requester.context)
 
     def _requests(
-        self, query: Query, api_key: bytes, prompts: list[list[int]], constraint: Constraint | None
+        self, query: Query, salt: bytes, prompts: list[list[int]], constraint: Constraint | None
     ) -> list[Request]:
         requester, vocabulary = self.requester, self.requester.vocabulary
         self._check_length(max(prompts, key=len))
@@ -87,5 +88,5 @@ class Jobs:
             request.keep_logits = request.scores_prompt = query.echo and query.top_logprobs is not None
             request.logit_bias = {**query.logit_bias, **dict.fromkeys(ends, _LAST_RESORT)}
             request.writes_prefix_cache = query.cache_prompt
-            request.cache_salt = blake2b(blake2b(api_key).digest() + query.cache_salt.encode()).digest()
+            request.cache_salt = salt
         return requests

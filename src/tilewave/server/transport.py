@@ -13,7 +13,7 @@ from tilewave.server.apis.api import Json, openai_error
 from tilewave.server.apis.messages import anthropic_error
 from tilewave.server.errors import HttpError
 
-MAX_BODY_BYTES = 2**23
+MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES = 2**23, 2**25
 MAX_VALUES = 2**20  # brackets and commas, wherever they stand. Each may become an object of a hundred bytes.
 
 _BODY_SECONDS = 60
@@ -29,16 +29,17 @@ class StalledError(Exception):
     """The client has stopped reading."""
 
 
-async def read_body(request: Request) -> bytearray:
-    too_large = HttpError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+async def read_body(request: Request, may_have_images: bool) -> bytearray:
+    limit = MAX_BODY_BYTES_WITH_IMAGES if may_have_images else MAX_BODY_BYTES
+    too_large = HttpError(413, f"the body is larger than the limit of {limit} bytes")
+    if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     body = bytearray()
     try:
         async with asyncio.timeout(_BODY_SECONDS):
             async for part in request.stream():
                 body += part
-                if len(body) > MAX_BODY_BYTES:
+                if len(body) > limit:
                     raise too_large
     except TimeoutError:
         raise HttpError(408, f"the body did not arrive within {_BODY_SECONDS} seconds") from None

@@ -15,6 +15,7 @@ from tilewave.checkpoints.checkpoint import Checkpoint, GgufRope, TensorInfo
 from tilewave.checkpoints.gguf import header, keys, vocabulary
 from tilewave.checkpoints.gguf.names import SAMPLING, SETTINGS, TENSORS, renamed
 from tilewave.checkpoints.hub import Repository
+from tilewave.checkpoints.json_files import read_preprocessing
 from tilewave.checkpoints.tokenizer import Tokenizer
 from tilewave.errors import ModelError
 from tilewave.formats.qtensor import QTensor, Stored, over_blocks, values_of
@@ -33,7 +34,7 @@ class GgufCheckpoint(Checkpoint):
     is_gguf = True
 
     def __init__(self, path: Path, mmap: bool, *, is_draft: bool = False, repository: Repository | None = None) -> None:
-        """A draft may have no embeddings of its own."""
+        """A draft or a vision tower may have no embeddings of its own."""
         self.path, self.repository = path, repository
         self._mmap = mmap
         self._maps: dict[Path, torch.Tensor] = {}  # for a CPU, whose weights stay in them
@@ -197,7 +198,13 @@ class GgufCheckpoint(Checkpoint):
             fields["freq_factors"] = values_of(self.read(name, torch.device("cpu")), torch.float32).tolist()[
                 : dims // 2
             ]
+        if gguf.mode == "neox" and any(sections := self.get("rope.dimension_sections", "mrope_sections", default=[])):
+            mode = "mrope" if self.settings["model_type"] == "qwen2vl" else "imrope"
+            return Rope(dims, mode=mode, base=base, sections=sections, **fields)
         return Rope(dims, mode=gguf.mode, base=base, **fields)
+
+    def preprocessing(self) -> Mapping[str, Any]:
+        return read_preprocessing(self.path.parent)
 
 
 def _read_shards(path: Path) -> tuple[dict[str, Any], dict[str, header.Entry]]:

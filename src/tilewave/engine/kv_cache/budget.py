@@ -1,6 +1,8 @@
 """The KV cache's part of the memory budget, which is settled once the weights and the largest step have theirs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 from tilewave.engine.kv_cache.memory import MAX_BLOCKS, CacheMemory, Pool, window_pages
@@ -28,6 +30,7 @@ class Budget:
     idle: dict[Pool, int]  # up to this size a pool grows to keep prefixes that no request is using
     share: dict[Pool, int]  # up to this size it may take memory from the others
     most_tokens: int  # of a sequence that runs alone
+    with_total: Callable[[int], "Budget"]  # the budget that another total would give
 
     @classmethod
     def settle(cls, caches: CacheMemory, limits: Limits, total: int, *, lends: bool) -> Self:
@@ -70,7 +73,8 @@ class Budget:
         most_pages = caches.fixed_pages or min(
             least["pages"] + spare // max(caches.block_bytes["pages"], 1), MAX_BLOCKS
         )
-        return cls(total, 0 if is_shared else host, least, first, idle, share, most_pages * PAGE_SIZE)
+        again = partial(cls.settle, caches, limits, lends=lends)
+        return cls(total, 0 if is_shared else host, least, first, idle, share, most_pages * PAGE_SIZE, again)
 
 
 def least_sizes(caches: CacheMemory) -> dict[Pool, int]:

@@ -25,7 +25,8 @@ def positions(request: Request, matched: int) -> list[int]:
         if position - previous >= (_LEAST_GAP if is_notable else INTERVAL // 2):
             chosen.add(previous := position)
     reply_end = request.prompt_length + (request.sampling.max_new_tokens if request.sampling else 0)
-    return sorted(chosen.union(range((next_turn // INTERVAL + 1) * INTERVAL, reply_end, INTERVAL)))
+    chosen.update(range((next_turn // INTERVAL + 1) * INTERVAL, reply_end, INTERVAL))
+    return sorted(position for position in chosen if not request.span_cut_at(position))
 
 
 def _page_start(position: int) -> int:

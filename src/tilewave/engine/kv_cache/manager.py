@@ -1,5 +1,7 @@
 """The KV cache as the scheduler sees it: a request starts, makes room for each chunk, and leaves."""
 
+from contextlib import suppress
+
 from tilewave.engine.kv_cache.budget import Budget
 from tilewave.engine.kv_cache.memory import CacheMemory
 from tilewave.engine.kv_cache.pools import Pools
@@ -12,6 +14,8 @@ from tilewave.runtime.memory import Elastic
 class CacheManager:
     def __init__(self, caches: CacheMemory, budget: Budget, prefix_cache: bool, elastic: Elastic | None) -> None:
         self.most_tokens = budget.most_tokens
+        self._budget = budget
+        self.has_room_for_images = False
         self.pools = Pools(caches, budget, elastic)
         self._stores: list[Store] = []  # the one that is quickest to ask goes first
         if "states" in caches.sizes:
@@ -29,6 +33,14 @@ class CacheManager:
         """Set `request.confirmed` to what the prefix cache holds of it, and return those pages' hashes for `start`."""
         return self._prefixes.match(request) if self._prefixes and request.reads_prefix_cache else []
 
+    def make_room_for_images(self, size: int) -> bool:
+        """Take that many bytes out of the budget for good, and return whether they are free by now."""
+        if not self.has_room_for_images:
+            with suppress(MemoryError):
+                smaller = self._budget.with_total(self._budget.total - size)
+                self.most_tokens, self.has_room_for_images = smaller.most_tokens, self.pools.shrink_to(smaller)
+        return self.has_room_for_images
+
     def start(self, request: Request, block_hashes: list[bytes]) -> bool:
         """Whether there is room for all its tokens. Either way, it must be released."""
         return all(store.start(request, block_hashes) for store in self._stores)
@@ -39,6 +51,8 @@ class CacheManager:
         for store in self._stores:
             if (end := store.reserve(request, end)) <= request.scheduled:
                 return 0
+        if request.spans and (cut := request.span_cut_at(end)):
+            return max(cut.start - request.scheduled, 0)
         return end - request.scheduled
 
     def publish(self, chunk: Chunk) -> None:

@@ -41,6 +41,14 @@ class Pools:
         if self._caches.device.type == "cuda":
             torch.cuda.empty_cache()
 
+    def shrink_to(self, budget: Budget) -> bool:
+        """Whether they now fit in it. Running requests keep their blocks."""
+        self._budget = budget
+        if self._caches.nbytes > budget.total:
+            self.give_back()
+        self._lend(0)
+        return self._caches.nbytes <= budget.total
+
     def rested(self) -> None:
         """No request is left, so there is time to refill what has given memory back."""
         self._lend(0)

@@ -73,6 +73,9 @@ class PrefixCache:
         parent = request.block_hashes[index - 1] if index else blake2b(request.cache_salt, digest_size=16).digest()
         digest = blake2b(parent, digest_size=16)
         digest.update(array("q", request.tokens[index * PAGE_SIZE : end]))
+        for span in request.spans:
+            if span.start < end and index * PAGE_SIZE < span.end:
+                digest.update(array("q", [span.start, span.tile]).tobytes() + span.picture.digest)
         if self._rotary:
             ropes = [
                 self._rotary.of_token(position, request.prompt_length) for position in range(index * PAGE_SIZE, end)

@@ -41,8 +41,20 @@ class PageLists(NamedTuple):
 
 
 def prepare(
-    table: SequenceTable, step: Scheduled, lists: PageLists, width: int, page_size: int, *, backend: str | None = None
+    table: SequenceTable,
+    step: Scheduled,
+    lists: PageLists,
+    shifts: Tensor,
+    width: int,
+    page_size: int,
+    *,
+    backend: str | None = None,
 ) -> Prepared:
-    """Padding gets token 0, position 0 and slot -1. The block table has `width` columns, and 0 where no page is."""
-    results = _PREPARE(table._asdict() | step._asdict() | lists._asdict(), Settings(width, page_size), backend)
+    """Padding gets token 0, position 0 and slot -1. The block table has `width` columns, and 0 where no page is.
+
+    `shifts` [B] is what each sequence's RoPE positions have over its positions.
+    """
+    results = _PREPARE(
+        table._asdict() | step._asdict() | lists._asdict() | {"shifts": shifts}, Settings(width, page_size), backend
+    )
     return Prepared(*(results[name] for name in Prepared._fields))

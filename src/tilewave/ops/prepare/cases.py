@@ -36,7 +36,7 @@ class PrepareCase:
     def build(self, device: torch.device) -> Trial:
         source, ints = random.Random(0), Random(device).indices
         width = max(new.start + new.length for new in self.sequences) // _PAGE_SIZE + 3
-        want = Prepared([], [], [], [], [])
+        want = Prepared([], [], [], [], [], [])
         computed, next_tokens, known, lists = [], [], [], []
         for start, length, in_table, first_page in self.sequences:
             tokens, wrong = (source.sample(range(1, 2**17), max(length, 4)) for _ in range(2))
@@ -47,10 +47,17 @@ class PrepareCase:
             pages, positions = [0] * first_page + lists[-1], range(start, start + length)
             want.tokens.extend(tokens[:length])
             want.positions.extend(positions)
+            want.rope_positions.extend(at - start // 3 for at in positions)
             want.slots.extend(pages[at // _PAGE_SIZE] * _PAGE_SIZE + at % _PAGE_SIZE for at in positions)
             want.seq_lens.append(start + length)
             want.block_table.append(pages + [0] * (width - len(pages)))
-        for values, padding in ((known, 9), (want.tokens, 0), (want.positions, 0), (want.slots, -1)):
+        for values, padding in (
+            (known, 9),
+            (want.tokens, 0),
+            (want.positions, 0),
+            (want.rope_positions, 0),
+            (want.slots, -1),
+        ):
             values.extend([padding] * self.padding)
 
         def error(got: Prepared) -> float:
@@ -65,7 +72,8 @@ class PrepareCase:
         first_pages = [new.first_page for new in self.sequences]
         pages_of_all = PageLists(ints([*chain(*lists)]), ints([0, *accumulate(map(len, lists))]), ints(first_pages))
         table = SequenceTable(ints(computed[::-1]), ints(next_tokens[::-1]))
-        return Trial(prepare, (table, step, pages_of_all, width, _PAGE_SIZE), {}, error, 0.0)
+        shifts = ints([-(new.start // 3) for new in self.sequences])
+        return Trial(prepare, (table, step, pages_of_all, shifts, width, _PAGE_SIZE), {}, error, 0.0)
 
 
 def conformance() -> Iterator[PrepareCase]:

@@ -11,10 +11,10 @@ from tilewave.runtime.cpu.tasks import CpuPlan, Task
 
 def plan(problem: Preparation) -> CpuPlan:
     groups = (kind(*map(problem.inputs.get, kind._fields)) for kind in (SequenceTable, Scheduled, PageLists))  # type: ignore[arg-type]
-    return CpuPlan([Task(prepare, 1, (*groups, problem.page_size, problem.results))])
+    return CpuPlan([Task(prepare, 1, (*groups, problem.inputs["shifts"], problem.page_size, problem.results))])
 
 
-def prepare(item: Value, table: Any, step: Any, lists: Any, page_size: Value, out: Prepared) -> None:
+def prepare(item: Value, table: Any, step: Any, lists: Any, shifts: Any, page_size: Value, out: Prepared) -> None:
     sequences, width = out.block_table.shape
     for sequence in each(0, sequences):
         for column in each(0, width):
@@ -33,7 +33,8 @@ def prepare(item: Value, table: Any, step: Any, lists: Any, page_size: Value, ou
             with when(is_in_table):
                 out.tokens[index] = table.next_tokens[row, ir.minimum(index - first, table.next_tokens.shape[1] - 1)]
             out.positions[index] = position = start + index - first
+            out.rope_positions[index] = position + shifts[sequence]
             page = out.block_table[sequence, ir.minimum(position // page_size, width - 1)]
             out.slots[index] = page * page_size + position % page_size
     for index in each(step.cu_seqlens[sequences], out.tokens.shape[0]):
-        out.tokens[index], out.positions[index], out.slots[index] = 0, 0, -1
+        out.tokens[index], out.positions[index], out.rope_positions[index], out.slots[index] = 0, 0, 0, -1

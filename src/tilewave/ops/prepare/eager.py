@@ -23,6 +23,7 @@ def run(problem: Preparation, tensors: Tensors) -> None:
 
     tensors["tokens"] = torch.where(in_table[sequence], sampled, tensors["known_tokens"]) * is_real
     tensors["positions"] = positions
+    tensors["rope_positions"] = positions + tensors["shifts"][sequence] * is_real
     tensors["slots"] = torch.where(is_real, pages * problem.page_size + positions % problem.page_size, -1)
     tensors["seq_lens"] = starts + cu_seqlens.diff()
     tensors["block_table"] = table

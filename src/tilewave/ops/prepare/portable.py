@@ -24,6 +24,7 @@ class Inputs(NamedTuple):
     pages: Rows
     cu_pages: Rows
     first_pages: Rows
+    shifts: Rows
 
 
 class Sizes(NamedTuple):
@@ -85,4 +86,6 @@ def prepare(given: Inputs, out: Prepared, sizes: Sizes, PAGE_SIZE: tl.constexpr,
     is_stored = is_real | ((sequence == sizes.sequences - 1) & (first + offsets < sizes.tokens))
     tl.store(_at(out.tokens, first + offsets), tl.where(in_table, sampled, known), is_stored)
     tl.store(_at(out.positions, first + offsets), tl.where(is_real, positions, 0), is_stored)
+    turned = positions + tl.load(_at(given.shifts, sequence))
+    tl.store(_at(out.rope_positions, first + offsets), tl.where(is_real, turned, 0), is_stored)
     tl.store(_at(out.slots, first + offsets), tl.where(is_real, slots, -1), is_stored)

@@ -19,6 +19,7 @@ class Prepared(NamedTuple):
 
     tokens: Any  # [T]
     positions: Any  # [T]
+    rope_positions: Any  # [T]
     slots: Any  # [T]
     seq_lens: Any  # [B]
     block_table: Any  # [B, width]
@@ -43,8 +44,9 @@ def check(buffers: TensorSpecs, settings: Settings) -> Preparation:
         "pages": ("pages",),
         "cu_pages": (sequences + 1,),
         "first_pages": (sequences,),
+        "shifts": (sequences,),
     }
     inputs = {name: buffers[name].expect([torch.int32], *shape) for name, shape in shapes.items()}
-    sizes = Prepared([tokens], [tokens], [tokens], [sequences], [sequences, settings.width])
+    sizes = Prepared([tokens], [tokens], [tokens], [tokens], [sequences], [sequences, settings.width])
     results = (TensorSpec.new(name, shape, torch.int32) for name, shape in sizes._asdict().items())
     return Preparation(inputs, settings.page_size, Prepared(*results))

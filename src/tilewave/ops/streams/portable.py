@@ -3,7 +3,7 @@
 Each program loads its weights while the launch before it still runs.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -47,7 +47,8 @@ def plan(problem: Read, target: Target) -> Plan:
     low, scales = (
         TensorSpec.new(name, (tokens, each), torch.float32) for name, each in (("low", rank), ("scales", count))
     )
-    given = rows(problem.streams), problem.output and rows(problem.output), entries(problem.shares), rows(problem.norm)
+    output: Any = problem.output and rows(problem.output)
+    given = rows(problem.streams), output, entries(problem.shares), rows(problem.norm)
     streams, launches, first = (
         Streams(*given, entries(scales), tl.constexpr(count), tl.constexpr(power_of_two(count))),
         [],

@@ -1,6 +1,7 @@
 """Parameters that several APIs share."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, FailFast, Field, model_validator
@@ -140,8 +141,30 @@ def text_of(content: Any, param: str) -> str:
         return content or ""
     texts = [part.get("text", part.get("refusal")) for part in parts_of(content, param)]
     if not all(isinstance(text, str) for text in texts):
-        raise bad(param, "it has a part that is not text; tilewave reads only text")
+        raise bad(param, "it has a part that is not text, where tilewave reads only text")
     return "\n\n".join(map(str, texts))
+
+
+def content_of(content: Any, param: str) -> str | list[dict[str, Any]]:
+    """Of a user or a tool, in the form of chat completions. Its images are in Anthropic's form or that of Responses."""
+    if not isinstance(content, list) or not any(map(_is_image, parts_of(content, param))):
+        return text_of(content, param)
+    parts: list[dict[str, Any]] = []
+    for are_images, group in groupby(content, _is_image):
+        alike = list(group)
+        parts += map(_image, alike) if are_images else [{"type": "text", "text": text_of(alike, param)}]
+    return parts
+
+
+def _is_image(part: dict[str, Any]) -> bool:
+    return part.get("type") in ("image", "input_image")
+
+
+def _image(part: dict[str, Any]) -> dict[str, Any]:
+    url = part.get("image_url")
+    if isinstance(source := part.get("source"), dict):
+        url = f"data:;base64,{source.get('data')}" if source.get("type") == "base64" else source.get("url")
+    return {"type": "image_url", "image_url": url}
 
 
 def parts_of(content: Any, param: str) -> Iterator[dict[str, Any]]:

@@ -11,7 +11,7 @@ from tilewave.chat.messages import REASONING, Turn
 from tilewave.server.apis import fields
 from tilewave.server.apis.api import Api, Json, Verbatim, event
 from tilewave.server.apis.chat import tools_for
-from tilewave.server.apis.fields import Function, Objects, Record, Templated, parts_of, text_of
+from tilewave.server.apis.fields import Function, Objects, Record, Templated, content_of, parts_of, text_of
 from tilewave.server.errors import HttpError
 from tilewave.server.jobs import Jobs
 from tilewave.server.queries import MAX_MESSAGES, Chat, Format
@@ -153,7 +153,9 @@ def _turns(message: Json) -> Iterator[Turn]:
             parts_of(content, "messages"), lambda part: part.get("type") == "tool_result"
         ):
             parts = list(group)
-            yield from map(_result, parts) if are_results else [{"role": role, "content": text_of(parts, "messages")}]
+            yield from (
+                map(_result, parts) if are_results else [{"role": role, "content": content_of(parts, "messages")}]
+            )
 
 
 def _assistant_turn(parts: list[Json]) -> Turn:
@@ -169,8 +171,10 @@ def _assistant_turn(parts: list[Json]) -> Turn:
 
 
 def _result(part: Json) -> Turn:
-    text = "Error: " * bool(part.get("is_error")) + text_of(part.get("content"), "messages")
-    return {"role": "tool", "tool_call_id": part.get("tool_use_id"), "content": text}
+    content = content_of(part.get("content"), "messages")
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    warning = [{"type": "text", "text": "Error: "}] if part.get("is_error") else []
+    return {"role": "tool", "tool_call_id": part.get("tool_use_id"), "content": warning + parts}
 
 
 def _block(block: Block, text: str) -> Json:

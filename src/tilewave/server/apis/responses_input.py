@@ -19,6 +19,7 @@ from tilewave.server.apis.fields import (
     ResponseFormat,
     Templated,
     TopLogprobs,
+    content_of,
     text_of,
 )
 from tilewave.server.errors import bad
@@ -141,7 +142,7 @@ def _turns(items: list[Json], toolbox: Toolbox) -> list[Turn]:
         if kind == "message" and item.get("role") == "assistant":
             reply("content", "tool_calls")["content"] = text_of(item.get("content"), "input")
         elif kind == "message":
-            turns.append({"role": item.get("role"), "content": text_of(item.get("content"), "input")})
+            turns.append({"role": item.get("role"), "content": content_of(item.get("content"), "input")})
         elif kind == "reasoning":
             if text := text_of(item.get("content") or item.get("summary"), "input"):
                 reply(REASONING, "content", "tool_calls")[REASONING] = text
@@ -151,7 +152,11 @@ def _turns(items: list[Json], toolbox: Toolbox) -> list[Turn]:
             reply().setdefault("tool_calls", []).append({"id": item.get("call_id"), "function": function})
         elif kind in _RESULTS:
             turns.append(
-                {"role": "tool", "tool_call_id": item.get("call_id"), "content": text_of(item.get("output"), "input")}
+                {
+                    "role": "tool",
+                    "tool_call_id": item.get("call_id"),
+                    "content": content_of(item.get("output"), "input"),
+                }
             )
         elif kind != "additional_tools":
             raise bad("input", f"this server cannot read an item of the type {kind!r:.60}")
