@@ -73,8 +73,7 @@ class StreamGates:
         streams = self.write(streams, output) if output else streams
         normed = self.norm.apply(streams.unflatten(1, shape))
         low, shares = self.down(normed.flatten(1)).tensor_split([self.rank], 1)
-        first, *others = times_sigmoid(normed, self.up(times_sigmoid(low, low)).view(normed.shape)).unbind(1)
-        return streams, sum(others, first), shares
+        return streams, times_sigmoid(normed, self.up(times_sigmoid(low, low)).view(normed.shape)).sum(1), shares
 
     def write(self, streams: Tensor, output: Output) -> Tensor:
         by_stream = streams.unflatten(1, self.norm.weight.shape)

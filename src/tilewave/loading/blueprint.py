@@ -166,7 +166,7 @@ class Blueprint:
         usual = warm_up.of_one_sequence(limits) + warm_up.of_batches(limits) + warm_up.with_drafts(limits)
         decoder = self.load(format, limits, usual if steps is None else steps)
         if limits.device_bytes is not None:  # PyTorch's blocks may have gaps between the weights
-            mapped = decoder.elastic.nbytes if decoder.elastic else 0
+            mapped = decoder.elastic.mapped_bytes if decoder.elastic else 0
             gaps = max(memory.reserved(self.device) - before + mapped - self.fit.needs.gpu, 0)
             limits = replace(limits, device_bytes=limits.device_bytes - gaps)
         runner = NativeRunner(decoder, format, limits)

@@ -116,6 +116,10 @@ class ExpertCaches:
         """Beyond the slots that each layer always has."""
         return (self._slots - self._least) * self._slot_bytes
 
+    @property
+    def mapped_bytes(self) -> int:
+        return self._slots * self._slot_bytes if self._mapped else 0
+
     def resize(self, nbytes: int) -> None:
         with suppress(MemoryError):  # then it stays smaller
             self._use_slots(min(max(nbytes, 0) // self._slot_bytes + self._least, self._capacity))

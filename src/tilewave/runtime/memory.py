@@ -25,6 +25,10 @@ class Elastic(Protocol):
     def nbytes(self) -> int:
         """What it can give back."""
 
+    @property
+    def mapped_bytes(self) -> int:
+        """All its memory that PyTorch does not count."""
+
     def resize(self, nbytes: int) -> None:
         """To at most that."""
 

@@ -24,7 +24,6 @@ HEADS = tl.constexpr(16)  # of a tile
 MAX_SPLITS = tl.constexpr(32)
 _COMBINED = tl.constexpr(64)  # channels
 _SCANNED = tl.constexpr(512)  # slots
-_PLAIN, _LARGE, _PIPELINED = (32, 4, 1), (64, 4, 1), (32, 4, 3)  # keys in a step, warps and stages
 
 
 class Cache(NamedTuple):
@@ -45,11 +44,7 @@ class Counts(NamedTuple):
 
 def plan(problem: SparseAttention, target: Target) -> Plan:
     (tokens, heads, value_size), keys = problem.out.shape, problem.slots.shape[1]
-    is_roomy = not target.is_amd and problem.q.dtype.itemsize == 2
-    (step, warps, stages), key_width, value_width = _PLAIN, 64, 128
-    if is_roomy:
-        is_large = problem.k.shape[3] > 256 or isinstance(problem.k, QTensorSpec) or isinstance(problem.v, QTensorSpec)
-        (step, warps, stages), key_width, value_width = (_LARGE, 128, 256) if is_large else (_PIPELINED, 256, 256)
+    (step, warps, stages), key_width, value_width = _tile(problem, target)
     k, v = _cache(problem.k, key_width), _cache(problem.v, value_width)
     tiles = tokens * problem.kv_heads * ceil_div(problem.group, HEADS.value) * ceil_div(value_size, v.width.value)
     splits = max(min(2 * target.processors // max(tiles, 1), ceil_div(keys, step), MAX_SPLITS.value), 1)
@@ -62,7 +57,7 @@ def plan(problem: SparseAttention, target: Target) -> Plan:
     operands = rows(problem.q), k, v, entries(problem.slots), rows(problem.out), rows(parts), entries(sums)
     arguments = *operands, counts, problem.scale * LOG2_E.value, step, target.has_pdl
     settings, detail = (
-        options(target, warps, stages, resident=2),
+        options(target, warps, stages, resident=max(8 // warps, 1)),
         f"{HEADS.value} heads x {step} keys, in {splits} splits",
     )
     merging = tokens * heads * (splits > 1), ceil_div(value_size, _COMBINED.value)
@@ -72,6 +67,16 @@ def plan(problem: SparseAttention, target: Target) -> Plan:
         Launch("combine", combine, merging, merged, options(target, 4)),
     ]
     return Plan(launches, [parts, sums])
+
+
+def _tile(problem: SparseAttention, target: Target) -> tuple[tuple[int, int, int], int, int]:
+    """The keys of a step, the warps and the stages; and the channels of K and of V that are read at once."""
+    if target.is_amd or problem.q.dtype.itemsize > 2:
+        return (32, 4, 1), 64, 128
+    if problem.k.shape[3] > 256 or any(isinstance(cache, QTensorSpec) for cache in (problem.k, problem.v)):
+        return (64, 4, 1), 128, 256
+    is_few = problem.q.shape[0] * problem.kv_heads <= 2 * target.processors
+    return (64, 8, 3) if is_few and target.family == "hopper" else (64, 4, 2), 256, 256
 
 
 def _cache(spec: TensorSpec, most: int) -> Cache:

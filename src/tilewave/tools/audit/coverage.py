@@ -105,6 +105,7 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "d128 float16 sinks", MergeCase((1, 1), sinks=True)
     sparse = SparseCase(1, 2051, 2**17, 24, 2, 256, dtype=torch.bfloat16)
     yield from ((f"d256 bfloat16 {format}".strip(), replace(sparse, format=format)) for format in ("", "q8_0", "q4_0"))
+    yield "d256 bfloat16 512 queries", replace(sparse, queries=512)
     yield "d128 float16", replace(sparse, size=128, dtype=torch.float16)
     yield "d576/512 bfloat16", replace(sparse, heads=64, kv_heads=1, size=576, latent=512)
     for queries in (1, 512):
