@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import re
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import openai
+import psutil
 
 
 class Server:
@@ -33,6 +35,10 @@ class Server:
             found = re.search(rf"^{re.escape(name)} (\S+)", response.read().decode(), re.MULTILINE)
         return float(found[1]) if found else 0.0
 
+    @property
+    def megabytes(self):
+        return psutil.Process(self.process.pid).memory_info().rss / 2**20
+
     def wait_for_log(self, pattern):
         deadline = time.monotonic() + 90
         while not re.search(pattern, self.log):
@@ -47,10 +53,13 @@ class Server:
 
 
 @contextmanager
-def serving(model, *flags):
-    command = [sys.executable, "-m", "tilewave", "serve", "-m", model, "--port", 0, "-t", 1, "--dtype", "float32"]
-    command += flags
-    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(map(str, command), stdout=log, stderr=log) as process:
+def serving(model, *flags, **environment):
+    command = [sys.executable, "-m", "tilewave", "serve", "--port", 0, "-t", 1, "--dtype", "float32"]
+    command += [*(["-m", model] if model else []), *flags]
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        subprocess.Popen(map(str, command), stdout=log, stderr=log, env=os.environ | environment) as process,
+    ):
         try:
             yield Server(process, Path(log.name))
         finally:

@@ -1,4 +1,4 @@
-"""Attention, RoPE and quantized kernels for LLM inference.
+"""An LLM inference engine, and its attention, RoPE and quantized kernels.
 
 The public interface is the names in `__all__` and the modules `tilewave.flash_attn` and `tilewave.distributed`. Every
 other module is private. Each name is imported on first use, so that commands with no need for PyTorch do not load it.

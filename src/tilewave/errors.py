@@ -33,6 +33,10 @@ class ModelError(TilewaveError, ValueError):
     """A model cannot be found or read."""
 
 
+class NoSuchModelError(ModelError):
+    """A name is neither a path nor, as far as can be told, a model on Hugging Face."""
+
+
 class OutOfMemoryError(TilewaveError, MemoryError):
     """A model or its cache does not fit on the device."""
 

@@ -1,4 +1,4 @@
-"""A loaded model: logits, and generation for one prompt or a batch, as clients of the engine."""
+"""A loaded model: logits, embeddings, and generation for one prompt or a batch, as clients of the engine."""
 
 import threading
 import time
@@ -6,22 +6,23 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any, Self, overload
+from typing import Any, Self, cast, overload
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from tilewave.chat.messages import Message, history_of, is_chat
 from tilewave.checkpoints.tokenizer import Tokenizer
 from tilewave.engine.core import Engine
 from tilewave.engine.driver import Driver
 from tilewave.engine.request import Event, FinishReason, Request
-from tilewave.engine.requester import Requester, listed
+from tilewave.engine.requester import Abilities, Requester, listed
 from tilewave.engine.runner import Runner
 from tilewave.engine.sampling_options import SamplingOptions
 from tilewave.errors import InvalidTypeError, InvalidValueError
 from tilewave.runtime.keywords import keywords_of
-from tilewave.runtime.memory import allocating
+from tilewave.runtime.memory import allocating, release_unused
 from tilewave.vision.encoder import Encoder
 from tilewave.vision.prompts import spans_of
 
@@ -54,11 +55,7 @@ class Model:
     """Made by `tw.load`. Any number of threads may call it at once, and their requests share its steps."""
 
     def __init__(
-        self,
-        engine: Engine,
-        tokenizer: Tokenizer,
-        encoder: Encoder | str = "it has no vision tower",
-        placement: str = "",
+        self, engine: Engine, tokenizer: Tokenizer, abilities: Abilities | None = None, placement: str = ""
     ) -> None:
         self.placement = placement  # in words, if some weights lie in host memory
         self.context = engine.runner.limits.context
@@ -66,7 +63,7 @@ class Model:
         self.dtype = engine.runner.dtype
         self._driver = Driver(engine)
         self._tokenizer = tokenizer
-        self._requester = Requester(tokenizer, self._runner.vocabulary, engine.runner.limits, encoder)
+        self._requester = Requester(tokenizer, self._runner.vocabulary, engine.runner.limits, abilities or Abilities())
         self._attention_backend = ""
         self._latest = Statistics()
         self._thread_local = threading.local()
@@ -113,6 +110,7 @@ class Model:
 
         The `images` fill the runs of placeholder tokens, in order.
         """
+        self._requester.expect_head()
         tokens = self._requester.within_context(self._requester.token_ids(token_ids, "token_ids"), "token_ids")
         tokens = self._requester.with_images(tokens, images)
         shape = len(tokens), self._runner.vocabulary
@@ -124,6 +122,18 @@ class Model:
                     if _copy_logits(event, out) == len(tokens):
                         break
         return out
+
+    def embed(self, texts: str | Sequence[str]) -> Tensor:
+        """Float32 [N, width] on the CPU, of unit length, from a model that declares its pooling."""
+        given = [texts] if isinstance(texts, str) else listed(texts)
+        if not isinstance(given, list | tuple) or not all(isinstance(text, str) for text in given):
+            raise InvalidTypeError("texts must be a string or a list of strings")
+        if not given:
+            raise InvalidValueError("texts is empty")
+        requests = list(map(self._requester.for_embedding, given))
+        with self._driver.running(requests) as events:
+            pooled = {event.request: event.request.pooled for event in events}
+        return normalize(torch.stack([cast(Tensor, pooled[request]) for request in requests]))
 
     @overload
     def generate(self, prompt: Prompt, **options: Any) -> str: ...
@@ -174,8 +184,7 @@ class Model:
         self._driver.close()
         if isinstance(self._requester.encoder, Encoder):
             self._requester.encoder.close()
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()
+        release_unused(self.device)
 
     def __enter__(self) -> Self:
         return self

@@ -5,7 +5,6 @@ import time
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub.utils import filter_repo_objects
 from tiny import reciter
 
 import tilewave as tw
@@ -19,13 +18,16 @@ FILES = ["config.json", "m-Q8_0.gguf", "m-q4_0.gguf", "model-Q4_K_M.gguf", *SHAR
 
 @pytest.fixture
 def repository(tmp_path, monkeypatch):
-    state = SimpleNamespace(files=FILES, fetched=[])
+    state = SimpleNamespace(files=FILES, fetched=[], written={})
 
-    def download(name, allow_patterns, local_files_only):
-        state.fetched += filter_repo_objects(state.files, allow_patterns=allow_patterns)
-        return tmp_path
+    def download(name, file):
+        state.fetched.append(file)
+        if file in state.written:
+            state.written[file](tmp_path / file)
+        return tmp_path / file
 
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, allow_patterns, local_files_only: tmp_path)
     monkeypatch.setattr("huggingface_hub.list_repo_files", lambda name: state.files)
     return state
 
@@ -33,15 +35,14 @@ def repository(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("suffix", "file"), [(":Q4_0", "m-q4_0.gguf"), (":q4_k_m", FILES[3]), ("", FILES[3])])
 def test_only_the_model_is_fetched(suffix, file, repository, tmp_path):
     reciter(tmp_path / file, "abc")
-    assert tw.load(f"someone/m-GGUF{suffix}", draft=None).generate("a") == "bc"
+    assert tw.load(f"someone/m-GGUF{suffix}", draft=None, mmproj=False).generate("a") == "bc"
     assert repository.fetched == [file]
 
 
-def test_its_draft_is_fetched_too(repository, tmp_path):
-    for file in (FILES[3], "mtp-Q4_K_M.gguf"):
-        reciter(tmp_path / file, "abcdefg")
+def test_its_draft_and_its_tower_are_fetched_too(repository):
+    repository.written = dict.fromkeys((FILES[3], "mtp-Q4_K_M.gguf"), lambda path: reciter(path, "abcdefg"))
     model = tw.load("someone/m-GGUF", draft_tokens=2)
-    assert (model.generate("a"), repository.fetched) == ("bcdefg", [FILES[3], "mtp-Q4_K_M.gguf"])
+    assert (model.generate("a"), repository.fetched) == ("bcdefg", [FILES[3], "mtp-Q4_K_M.gguf", "mmproj-Q4_K_M.gguf"])
     assert model.statistics.accepted_tokens > 0
 
 
@@ -73,7 +74,7 @@ def test_a_gate_gives_its_reason(repository, monkeypatch):
     def refuse(*arguments, **keywords):
         raise OSError("403 Client Error.\n\nCannot access gated repo.\nYour request is awaiting a review.")
 
-    monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
     with pytest.raises(tw.TilewaveError, match=r"gated repo\. Your request is awaiting a review"):
         tw.load("someone/m")
 
@@ -111,3 +112,10 @@ def test_an_adapter_in_a_repository_is_refused(repository):
     with pytest.raises(tw.TilewaveError, match="has an adapter"):
         tw.load("someone/m")
     assert repository.fetched == ["config.json"]
+
+
+def test_files_of_two_revisions_are_not_mixed(repository, monkeypatch, tmp_path):
+    revisions = iter("ab")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda name, file: tmp_path / next(revisions) / file)
+    with pytest.raises(tw.TilewaveError, match="changed on Hugging Face"):
+        tw.load("someone/m:Q6_K")

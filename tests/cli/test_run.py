@@ -8,7 +8,7 @@ from unittest.mock import Mock
 
 import pytest
 from support import tilewave
-from tiny import reciter
+from tiny import reciter, typist
 
 import tilewave as tw
 from tilewave.cli import driver, flags
@@ -35,9 +35,12 @@ def test_a_command_line_of_llama_cli(thinker):
 @pytest.mark.parametrize(
     ("command", "words", "message"),
     [
-        ("run", "-sm none", "No such option: -sm"),
+        ("run", "-sm none", "tilewave has no -sm none"),
         ("bench", "-mg=0", "No such option: -mg"),
         ("serve", "-ts half", "-ts is 'half'"),
+        ("serve", "--reasoning-format=none", "tilewave has no --reasoning-format none"),
+        ("serve", "-ot exps=CPU", "No such option: -ot"),
+        ("run", "why?", "a prompt goes after -p"),
         ("run", "-fa off", "'off' is not one of"),
         ("run", "-lm mlock", "'mlock' is not one of"),
         ("run", "-ngl most", "all, auto or a count"),
@@ -110,9 +113,18 @@ def test_at_a_terminal(thinker):
             pasted = enter(b"\x1b[200~a?\rb?\x1b[201~\r", [b"ok", asks])
             assert b"\x1b[2mh\x1b[22m\x1b[2mm\x1b[22m\r\n\r\nok" in pasted
             enter(b"/help\r", [b"start again", asks])
+            enter(b"half a line\x03", [b"line", asks])
+            enter(b"\x03", [b"Ctrl-D", asks])
             enter(b"?x\x7f\r", [b"ok", asks])
             enter(b"\x1b[A\r", [b"ok", asks])
             assert b"generation 18 tokens" in enter(b"\x04", [b"load", b"back end"])  # three replies, not four
             assert process.wait(60) == 0
         finally:
             process.kill()
+
+
+def test_only_a_text_that_is_no_chat_is_cut_short(tmp_path):
+    typist(tmp_path, max_position_embeddings=400)
+    chat, text = (tilewave("run", tmp_path, "-p", "a", *words) for words in ([], ["--raw"]))
+    assert (len(chat.stdout) > 350, "context of 400 tokens is full" in chat.stderr) == (True, True), chat.stderr
+    assert len(text.stdout) == 256 + 1

@@ -17,7 +17,7 @@ from scripted import tokenizer_of
 from tilewave.chat.reply import Tool
 from tilewave.checkpoints.tokenizer import Tokenizer
 from tilewave.engine.limits import Limits
-from tilewave.engine.requester import Requester
+from tilewave.engine.requester import Abilities, Requester
 from tilewave.server.chats import Chats
 from tilewave.server.errors import HttpError
 from tilewave.server.queries import Chat, Format
@@ -52,7 +52,7 @@ class Writer:
         loaded = tokenizer_of(controls=[mark for mark in marks if "DSML" not in mark or "<" not in mark])
         self.tokenizer = Tokenizer("the test", lambda: loaded, [])
         self.tokenizer.template.family = self.family
-        self.chats = Chats(Requester(self.tokenizer, len(loaded), Limits(9999), ""), {}, None)
+        self.chats = Chats(Requester(self.tokenizer, len(loaded), Limits(9999), Abilities()), {}, None)
         self.size, self.end, self.random = len(loaded), loaded.eos_token_id, random.Random(family)
         self.rare = {token for token in range(self.size) if not self.tokenizer.token_bytes(token).isascii()}
 

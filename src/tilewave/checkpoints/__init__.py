@@ -1,6 +1,7 @@
 """A model's files: their settings, tensors and tokenizer. Nothing here knows an architecture."""
 
 import os
+import shlex
 from pathlib import Path
 
 import torch
@@ -10,7 +11,7 @@ from tilewave.checkpoints.checkpoint import Checkpoint
 from tilewave.checkpoints.gguf import GgufCheckpoint
 from tilewave.checkpoints.random import RandomCheckpoint
 from tilewave.checkpoints.safetensors import SafetensorsCheckpoint
-from tilewave.errors import InvalidTypeError
+from tilewave.errors import InvalidTypeError, ModelError
 
 
 def find(source: object, mmap: bool | None = None, *, is_draft: bool = False) -> Checkpoint:
@@ -20,21 +21,34 @@ def find(source: object, mmap: bool | None = None, *, is_draft: bool = False) ->
     name = os.fsdecode(source)
     # pathlib would raise for a name that is too long, and for the home of no user.
     path = os.path.expanduser(name)  # noqa: PTH111
-    if mmap is None:
-        mmap = not torch.version.hip  # on ROCm, copying from mapped pages is reported to crawl
-    if os.path.isdir(path):  # noqa: PTH112
-        return SafetensorsCheckpoint(name, Path(path), mmap)
     if os.path.exists(path) or name.lower().endswith(".gguf"):  # noqa: PTH110
-        return GgufCheckpoint(Path(path), mmap, is_draft=is_draft)
+        return at(Path(path), name, mmap, is_draft=is_draft)
     if name.startswith("random:"):
         return RandomCheckpoint(name)
     identifier, colon, quant = name.partition(":")
     repository = hub.Repository(identifier)
     if colon or repository.has_only_gguf:
-        return GgufCheckpoint(
-            repository.gguf_file(quant if colon else None), mmap, is_draft=is_draft, repository=repository
-        )
-    return SafetensorsCheckpoint(name, repository, mmap)
+        return at(repository.gguf_file(quant if colon else None), name, mmap, is_draft=is_draft, repository=repository)
+    return SafetensorsCheckpoint(name, repository, _maps(mmap))
+
+
+def at(
+    path: Path, name: str, mmap: bool | None, *, is_draft: bool = False, repository: hub.Repository | None = None
+) -> Checkpoint:
+    """A GGUF file, a folder of safetensors, or a folder with one model in GGUF."""
+    if os.path.isdir(path):  # noqa: PTH112
+        ggufs = list(hub.gguf_models(file.name for file in path.glob("*.gguf")).values())
+        if not ggufs or ((path / "config.json").exists() and any(path.glob("*.safetensors"))):
+            return SafetensorsCheckpoint(name, path, _maps(mmap))
+        if len(ggufs) > 1:
+            example = shlex.quote(str(path / ggufs[0]))
+            raise ModelError(f"{name} has {len(ggufs)} models in GGUF; name one of the files, such as {example}")
+        path /= ggufs[0]
+    return GgufCheckpoint(path, _maps(mmap), is_draft=is_draft, repository=repository)
+
+
+def _maps(mmap: bool | None) -> bool:
+    return not torch.version.hip if mmap is None else mmap  # on ROCm, copying from mapped pages is reported to crawl
 
 
 def draft_beside(model: Checkpoint, mmap: bool | None) -> Checkpoint | None:

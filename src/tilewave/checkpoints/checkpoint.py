@@ -1,14 +1,16 @@
 """What every kind of checkpoint offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from tilewave.checkpoints.pooling import UNDECLARED, Pooling
 from tilewave.checkpoints.tokenizer import Tokenizer
 from tilewave.errors import ModelError, TilewaveError
 from tilewave.formats.qtensor import QTensor, Stored
@@ -87,6 +89,24 @@ class Checkpoint(ABC):
     def preprocessing(self) -> Mapping[str, Any]:
         """Of a vision tower: what preprocessor_config.json says, if there is one."""
         return {}
+
+    def pooling(self) -> Pooling | str:
+        """Of a model for embeddings; or the reason why it gives none."""
+        return UNDECLARED
+
+    @property
+    def lacks_head(self) -> bool:
+        """Whether it is a model for embeddings that was saved without the weights for logits."""
+        return False
+
+    def files(self) -> Iterable[Path]:
+        """Those of its weights and settings."""
+        return ()
+
+    def identity(self) -> object:
+        """It changes whenever a file does. No program can set a file's time of change back."""
+        stats = (path.stat() for path in sorted(self.files()))
+        return [(one.st_ino, one.st_size, one.st_mtime_ns, one.st_ctime_ns) for one in stats] or self.description
 
     def unused_settings(self) -> list[str]:
         """Those that could change the model's arithmetic, and that nothing has read."""

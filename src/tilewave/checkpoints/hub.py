@@ -1,14 +1,13 @@
 """Fetches files from Hugging Face."""
 
-import glob
 import re
 import threading
-from collections import defaultdict
+from collections.abc import Iterable
 from concurrent.futures import Future
-from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
-from tilewave.errors import ModelError
+from tilewave.errors import ModelError, NoSuchModelError
 
 USUAL_QUANTS = ("Q4_K_M", "Q8_0")  # llama.cpp's choice where none is named
 _BRIEF_SECONDS = 1.5  # to wait for the hub, if the model was fetched before
@@ -23,13 +22,15 @@ _GGUF = re.compile(r"(.+?)(?:-\d{5}-of-\d{5})?\.gguf")
 class Repository:
     """While the hub is slow or out of reach, it is the files that were fetched before, for as long as those will do."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, snapshot: Path | None = None) -> None:
+        """With a `snapshot`, it is only those files, and the hub is never asked."""
         self.name = name
         self.files: list[str] = []
-        self._listing = _begin_listing(name)
-        self._cached: Path | None = None  # while it stands in for the hub
-        with suppress(ModelError):
-            self._cached = self._snapshot([], local_files_only=True)
+        self._listing: Future[list[str]] = Future() if snapshot else _begin_listing(name)
+        if snapshot:
+            self._listing.set_exception(OSError("some of its files have not been fetched"))
+        self._cached = snapshot or _cached_snapshot(name)  # while it stands in for the hub
+        self._fetched: Path | None = None  # the snapshot of the hub's latest revision
         if (cached := self._cached) is None:
             self._ask_the_hub()
         else:
@@ -46,18 +47,23 @@ class Repository:
         """The folder with those files, and any that match the patterns."""
         if self._cached and not set(required) <= set(self.files):
             self._ask_the_hub()
-        return self._cached or self._snapshot([*map(glob.escape, required), *patterns])
+        if self._cached:
+            return self._cached
+        for name in self.files:
+            is_wanted = name in required or any(fnmatchcase(name, pattern) for pattern in patterns)
+            if is_wanted and not (self._fetched and (self._fetched / name).exists()):
+                self._fetch(name)
+        if self._fetched is None:
+            raise ModelError(f"{self.name} has no {required[0]}; for a GGUF model, give {self.name}:Q4_K_M or the like")
+        return self._fetched
 
     def gguf_file(self, quant: str | None) -> Path:
         """Fetch the one model whose name ends in `quant`, in any letter case, with all its shards."""
         if quant is not None and not re.fullmatch(r"[\w.-]+", quant):
             raise ModelError(f"{quant!r} names no quantization; give one such as {self.name}:Q4_K_M")
-        models: dict[str, list[str]] = defaultdict(list)
-        for name in sorted(self.files):
-            if (found := _GGUF.fullmatch(name)) and not is_companion(name):
-                models[found[1]].append(name)
+        models = gguf_models(self.files)
         if chosen := _chosen(list(models), quant):
-            shards = _all_shards(models[chosen][0])
+            shards = all_shards(models[chosen])
             return self.download(shards, []) / shards[0]
         if self._cached:
             self._ask_the_hub()
@@ -70,7 +76,7 @@ class Repository:
         """Fetch the draft for one of its GGUF files, if it has one."""
         if (draft := chosen_draft(self._name_of(model), self.files)) is None:
             return None
-        shards = _all_shards(draft)
+        shards = all_shards(draft)
         return self.download(shards, []) / shards[0]
 
     def tower_file(self, model: Path) -> Path | None:
@@ -83,23 +89,46 @@ class Repository:
         return max((name for name in self.files if model.as_posix().endswith(f"/{name}")), key=len)
 
     def _ask_the_hub(self) -> None:
+        from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
+
         try:
             self.files, self._cached = self._listing.result(_PATIENT_SECONDS), None
         except Exception as error:
             silence = "" if self._listing.done() else f"it did not answer within {_PATIENT_SECONDS} seconds"
-            raise self._not_served(silence or error) from None
+            if type(error) in (RepositoryNotFoundError, HFValidationError):
+                message = f"{self.name!r:.200} is no file or folder, and no model that Hugging Face shows you"
+                raise NoSuchModelError(message) from None
+            raise NoSuchModelError(self._not_served(silence or error)) from None
 
-    def _snapshot(self, patterns: list[str], local_files_only: bool = False) -> Path:
-        from huggingface_hub import snapshot_download
+    def _fetch(self, name: str) -> None:
+        """On the caller's thread, so that Ctrl-C stops it. A file that is here already shows no progress."""
+        from huggingface_hub import hf_hub_download
 
         try:
-            return Path(snapshot_download(self.name, allow_patterns=patterns, local_files_only=local_files_only))
+            snapshot = Path(hf_hub_download(self.name, name)).parents[name.count("/")]
         except Exception as error:
-            raise self._not_served(error) from None
+            raise ModelError(self._not_served(error)) from None
+        if self._fetched not in (None, snapshot):
+            raise ModelError(f"{self.name} changed on Hugging Face while it was being fetched; load it again")
+        self._fetched = snapshot
 
-    def _not_served(self, cause: object) -> ModelError:
+    def _not_served(self, cause: object) -> str:
         reason = " ".join(str(cause).split())[:1000] or type(cause).__name__  # a gate's terms come last
-        return ModelError(f"{self.name!r} is not a folder, and Hugging Face did not serve it: {reason}")
+        return f"{self.name!r} is not a folder, and Hugging Face did not serve it: {reason}"
+
+
+def gguf_models(files: Iterable[str]) -> dict[str, str]:
+    """A file of each model, by its name without the ending. Drafts and vision towers are none."""
+    found = (_GGUF.fullmatch(name) for name in sorted(files) if not is_companion(name))
+    return {match[1]: all_shards(match[0])[0] for match in found if match}
+
+
+def short_name(model: str, models: list[str]) -> str:
+    """What follows the colon in its name: its quantization, or as much more as tells it from the other `models`."""
+    stem = PurePosixPath(model).name
+    found = _QUANT.search(f"{stem}.gguf")
+    ending = stem[found.start() + 1 :] if found else stem
+    return ending if _chosen(models, ending) == model else stem
 
 
 def chosen_draft(model: str, files: list[str]) -> str | None:
@@ -151,6 +180,15 @@ def _bits(quant: str) -> int:
     return int(found[0]) if (found := re.search(r"\d+", quant)) else 16
 
 
+def _cached_snapshot(name: str) -> Path | None:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=[], local_files_only=True))
+    except (OSError, ValueError):
+        return None
+
+
 def _begin_listing(name: str) -> Future[list[str]]:
     """The client has no timeout for this, and waits out a 429 or a 503. An executor's thread would hold up the exit."""
     from huggingface_hub import list_repo_files
@@ -167,7 +205,7 @@ def _begin_listing(name: str) -> Future[list[str]]:
     return listing
 
 
-def _all_shards(name: str) -> list[str]:
+def all_shards(name: str) -> list[str]:
     if not (found := re.fullmatch(r"(.+)-\d{5}-of-(\d{5})\.gguf", name)):
         return [name]
     return [f"{found[1]}-{number:05}-of-{found[2]}.gguf" for number in range(1, max(int(found[2]), 1) + 1)]

@@ -5,7 +5,7 @@ Only JSON, text and safetensors files are fetched or opened, so no code or pickl
 
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from copy import copy
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any, Self
 import torch
 from safetensors import SafetensorError, safe_open
 
+from tilewave.checkpoints import pooling as poolings
 from tilewave.checkpoints import quantized
 from tilewave.checkpoints.checkpoint import Checkpoint, TensorInfo
 from tilewave.checkpoints.hub import Repository
@@ -24,7 +25,7 @@ from tilewave.errors import FallbackWarning, ModelError
 from tilewave.formats.qtensor import QTensor, Stored, over_blocks
 from tilewave.formats.table import named
 
-_DESCRIPTIONS = ["config.json", "generation_config.json", "model.safetensors.index.json"]
+_DESCRIPTIONS = ["config.json", "generation_config.json", "model.safetensors.index.json", *poolings.FILES]
 _TOKENIZER = ["tokenizer*.json", "tokenizer.model", "*_tokens*.json", "vocab.json", "merges.txt", "*.jinja"]
 _TOKENIZER += ["tekken.json", "chat_template.json", "*processor_config.json"]
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
@@ -51,8 +52,7 @@ class SafetensorsCheckpoint(Checkpoint):
                 "PEFT's merge_and_unload does, or move it away to run the base model"
             )
         if not (self.folder / "config.json").exists():
-            hint = f"{source}:Q4_K_M or the like" if self._repository else "the file itself"
-            raise ModelError(f"{source} has no config.json; for a GGUF model, give {hint}")
+            raise ModelError(f"{source} has no config.json and no GGUF file; name the folder or the file of one model")
         self.description = source
         self.settings = self.read_json("config.json")
         self._end_tokens = self.settings.get("eos_token_id")
@@ -87,6 +87,32 @@ class SafetensorsCheckpoint(Checkpoint):
     def preprocessing(self) -> Mapping[str, Any]:
         return read_preprocessing(self.folder)
 
+    def pooling(self) -> poolings.Pooling | str:
+        return poolings.in_folder(self.folder, self.settings)
+
+    @property
+    def lacks_head(self) -> bool:
+        if (pooling := self.pooling()) == poolings.UNDECLARED or "lm_head.weight" in self.tensors:
+            return False
+        if isinstance(pooling, str) and not self.get("tie_word_embeddings"):
+            raise ModelError(f"{self.description} has no lm_head for text, and gives no embeddings: {pooling}")
+        return not self.get("tie_word_embeddings")
+
+    @property
+    def shards(self) -> list[str]:
+        index = self.read_json("model.safetensors.index.json", required=False).get("weight_map")
+        names = sorted(set(map(str, index.values()))) if isinstance(index, dict) else ["model.safetensors"]
+        for name in names:
+            if Path(name).name != name or not name.endswith(".safetensors"):
+                raise ModelError(f"the weight index lists {name!r}, which is no safetensors file in the model's folder")
+        return names
+
+    def files(self) -> Iterable[Path]:
+        return [
+            *(self.folder / name for name in (*self.shards, "config.json")),
+            *self.folder.glob("*processor_config.json"),
+        ]
+
     def rename(self, names: Mapping[str, str]) -> None:
         self._names = names
         for derived in ("_stored_names", "tensors"):
@@ -98,15 +124,10 @@ class SafetensorsCheckpoint(Checkpoint):
     @cached_property
     def _homes(self) -> dict[str, Any]:
         """Fetch and open the weights. Returns each tensor's file."""
-        index = self.read_json("model.safetensors.index.json", required=False).get("weight_map")
-        names = sorted(set(map(str, index.values()))) if isinstance(index, dict) else ["model.safetensors"]
-        for name in names:
-            if Path(name).name != name or not name.endswith(".safetensors"):
-                raise ModelError(f"the weight index lists {name!r}, which is no safetensors file in the model's folder")
         if self._repository:
-            self.folder = self._repository.download(names, [*_DESCRIPTIONS, *_TOKENIZER])
+            self.folder = self._repository.download(self.shards, [*_DESCRIPTIONS, *_TOKENIZER])
         homes: dict[str, Any] = {}
-        for path in (self.folder / name for name in names):
+        for path in (self.folder / name for name in self.shards):
             if not path.is_file():
                 raise ModelError(
                     f"{path} is missing; tilewave reads safetensors weights, and never pickles such as .bin"
@@ -141,6 +162,7 @@ class SafetensorsCheckpoint(Checkpoint):
     def _stored_names(self) -> dict[str, str]:
         """A quantized weight is several tensors, and goes by the name that it would have unquantized."""
         names: dict[str, str] = {}
+        is_bare = "embed_tokens.weight" in self._homes and self.pooling() != poolings.UNDECLARED
         parts = {part for weight in self._quantized.values() for part in weight.parts}
         for stored in (*(name for name in self._homes if name not in parts), *self._quantized):
             if (self._text_only and _OTHER_PARTS.match(stored)) or (self._vision_only and not _VISION.match(stored)):
@@ -149,6 +171,7 @@ class SafetensorsCheckpoint(Checkpoint):
                 continue
             name = _TEXT_PART.sub("" if "lm_head" in stored else "model.", stored) if self._text_only else stored
             name = name.removeprefix("model.") if self._vision_only else name
+            name = f"model.{name}" if is_bare and not name.startswith("lm_head") else name
             for old, new in self._names.items():
                 edge = "^" if old.startswith("^") else "."
                 name = f"{edge}{name}.".replace(f"{edge}{old.lstrip('^')}.", f"{edge}{new}.")[1:-1]

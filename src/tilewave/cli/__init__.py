@@ -4,6 +4,7 @@ import atexit
 import gc
 import io
 import os
+import signal
 import sys
 import warnings
 from typing import Annotated
@@ -19,6 +20,8 @@ from tilewave.cli import (
     check,
     compare,
     doctor,
+    interrupts,
+    models,
     perplexity,
     run,
     serve,
@@ -38,6 +41,7 @@ app = typer.Typer(
 )
 app.command("run", cls=WholeFlags)(grouped(run.command))
 app.command("serve", cls=WholeFlags)(grouped(serve.command))
+app.command("models", cls=WholeFlags)(grouped(models.command))
 app.command("perplexity", cls=WholeFlags)(grouped(perplexity.command))
 app.command("bench", cls=WholeFlags)(grouped(bench.command))
 app.command("bench-batched", cls=WholeFlags)(grouped(bench_batched.command))
@@ -86,6 +90,8 @@ def main() -> None:
         try:
             app(prog_name="tilewave")
         finally:
+            if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+                signal.signal(signal.SIGINT, interrupts.end_at_once)  # while Python ends
             sys.stdout.flush()
     except (TilewaveError, OSError) as error:  # such as a full disk
         note(f"tilewave: {error}")

@@ -21,7 +21,7 @@ COMMANDS = {
     "/clear": "start again",
     "/exit": "end; so does Ctrl-D",
 }
-_KEYS = "Alt-Enter starts a new line, Up recalls a message, and Ctrl-C stops a reply."
+_KEYS = "Alt-Enter starts a new line, Up recalls a message, and Ctrl-C stops a reply or clears the line."
 _FIELDS: dict[str, type[Reasoning | Text]] = {REASONING: Reasoning, "content": Text}
 _IMAGE = re.compile(r"/image\b\s*(.*)")
 _DIM, _NORMAL = "\x1b[2m", "\x1b[22m"
@@ -86,6 +86,8 @@ class Chat:
                         raise
                     note(f"{error}. The chat so far is kept; /clear starts again.")
                     continue
+                except KeyboardInterrupt:  # before the reply began, or just after it
+                    continue
                 if single_turn:
                     return
 
@@ -144,9 +146,13 @@ def typed() -> Iterator[str]:
     keys.add("escape", "enter")(lambda event: event.current_buffer.newline(copy_margin=False))
     editor: PromptSession[str] = PromptSession("> ", key_bindings=keys, output=create_output(sys.stderr))
     note("Type a message, or /help.")
-    with suppress(EOFError, KeyboardInterrupt):
+    with suppress(EOFError):
         while True:
-            yield editor.prompt()
+            try:
+                yield editor.prompt()
+            except KeyboardInterrupt:
+                if not editor.default_buffer.text:
+                    note("Ctrl-D or /exit ends the chat.")
 
 
 def piped(lines: Iterable[str]) -> Iterator[str]:

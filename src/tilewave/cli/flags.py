@@ -1,22 +1,27 @@
 """The flags of the commands that load a model, in llama.cpp's spellings."""
 
 import inspect
+import os
 import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
 from enum import StrEnum
 from functools import wraps
+from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 from typer.core import TyperCommand
 
-from tilewave.cli import driver
-from tilewave.errors import InvalidValueError
+from tilewave.cli import driver, idle_flags
+from tilewave.cli.output import note
+from tilewave.errors import InvalidValueError, ModelError, NoSuchModelError
 
 if TYPE_CHECKING:
     from tilewave.loading.options import LoadOptions
+    from tilewave.model import Model
 
 
 class LoadMode(StrEnum):
@@ -43,7 +48,14 @@ class DraftType(StrEnum):
 
 MODEL = ("-m", "--model", "-hf", "--hf-repo")
 
-Source = Annotated[str, Option(*MODEL, help="A GGUF file, a folder, or a Hugging Face id[:quant].")]
+EXAMPLE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SOURCE = "A GGUF file, a folder, or a Hugging Face id[:quant]."
+
+Source = Annotated[str, Option(*MODEL, help=_SOURCE)]
+ModelsFolder = Annotated[
+    Path | None,
+    Option("--models-dir", envvar="TILEWAVE_MODELS_DIR", exists=True, file_okay=False, help="A folder of models."),
+]
 KFormat = Annotated[str | None, Option("-ctk", "--cache-type-k", help="The KV cache's format, such as q8_0 or q4_0.")]
 VFormat = Annotated[str | None, Option("-ctv", "--cache-type-v", help="The KV cache's format, such as q8_0 or q4_0.")]
 Threads = Annotated[int | None, Option("-t", "--threads", min=1, help="CPU threads.")]
@@ -54,6 +66,38 @@ Flash = Annotated[FlashAttention, Option("-fa", "--flash-attn", help="It is alwa
 
 _MIB = 2**20
 _ALL = 2**20  # layers
+
+
+@dataclass
+class ModelFlags:
+    """The model of `run` or `serve`."""
+
+    argument: Annotated[
+        str | None, Argument(metavar="[MODEL]", help=f"{_SOURCE} Or a name from `tilewave models`.")
+    ] = None
+    model: Annotated[str | None, Option(*MODEL, help="The same as MODEL.")] = None
+    folder: ModelsFolder = None
+
+    @property
+    def name(self) -> str | None:
+        if self.argument is not None and self.model is not None:
+            raise InvalidValueError(f"{self.argument!r:.60} is a second model; a prompt goes after -p")
+        return self.argument or self.model
+
+    def load(self, options: "LoadOptions") -> "Model":
+        from tilewave.loading import catalog, load_with
+
+        name = self.name or ""
+        local = catalog.in_folder(self.folder) if self.folder and not os.path.exists(name) else {}  # noqa: PTH110
+        try:
+            model = load_with(local.get(name, name), options)
+        except NoSuchModelError as error:
+            near = catalog.nearest(name, list(catalog.scan(self.folder)))
+            advice = f"Type a name from `tilewave models`, a path, or an id such as {EXAMPLE}"
+            raise ModelError(f"{str(error).rstrip('.')}. {f'Did you mean {near}?' if near else advice}") from None
+        if model.placement:
+            note(model.placement)
+        return model
 
 
 @dataclass
@@ -143,7 +187,6 @@ class LoadFlags(DeviceFlags):
     mmap: Annotated[int | None, Option("--mmap", min=0, max=1, help="0 is -lm none, and 1 is -lm mmap.")] = None
     no_mmap: Annotated[bool, Option("--no-mmap", help="The same as -lm none.")] = False
     flash: Flash = FlashAttention.on
-    jinja: Annotated[bool, Option("--jinja", help="The model's own template is always used.")] = False
 
     def load_options(self, **more: Any) -> "LoadOptions":
         mapped = {"none": False, "mmap": True}.get(self.load_mode) if self.mmap is None else bool(self.mmap)
@@ -213,18 +256,25 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
 
 
 class WholeFlags(TyperCommand):
-    """Names a flag that the command lacks. The parser would take `-sm none` for `-s m`."""
+    """Passes over llama.cpp's idle flags, and names any other that is lacking: the parser takes `-sm x` for `-s m`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        takes_value = {name: not getattr(param, "is_flag", False) for param in self.params for name in param.opts}
+        kept, idle = list[str](), idle_flags.OF_COMMANDS.get(self.name or "", {})
+        takes_value = {
+            name: not getattr(param, "is_flag", False) for param in self.params for name in param.opts if name[0] == "-"
+        }
         words = iter(args)
         for word in words:
             name = word.partition("=")[0]
-            if takes_value.get(word):
-                next(words, None)
+            if name in idle:
+                value = word.partition("=")[2] or (next(words, "") if idle[name] else "")
+                if not re.fullmatch(idle[name], value):
+                    ctx.fail(f"tilewave has no {name} {value}")
             elif name not in takes_value and re.fullmatch(r"-[A-Za-z][A-Za-z-]+", name):
                 ctx.fail(f"No such option: {name}")
-        return super().parse_args(ctx, args)
+            else:
+                kept += [word, *islice(words, bool(takes_value.get(word)))]
+        return super().parse_args(ctx, kept)
 
 
 def place(device: str | None, layers: str) -> str | None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from tilewave.cli import flags
+from tilewave.cli import flags, interrupts
 from tilewave.cli.output import note
 from tilewave.errors import InvalidValueError
 from tilewave.tools import files
@@ -16,10 +16,11 @@ if TYPE_CHECKING:
     from tilewave.model import Model, Statistics
 
 MAX_PROMPT_BYTES = 2**26
+_CONTINUED_TOKENS = 256  # since a text that is no chat may never end
 
 
 def command(
-    model: flags.Source,
+    model: flags.ModelFlags,
     loading: flags.LoadFlags,
     sampling: flags.SamplingFlags,
     prompts: Annotated[
@@ -36,8 +37,11 @@ def command(
     ] = False,
     single_turn: Annotated[bool, Option("-st", "--single-turn", help="End after one reply.")] = False,
     predict: Annotated[
-        int, Option("-n", "--n-predict", "--predict", min=-1, help="Most new tokens; -1 for any.")
-    ] = 256,
+        int | None,
+        Option(
+            "-n", "--n-predict", "--predict", min=-1, help="Most new tokens; -1 for any, which a chat has by default."
+        ),
+    ] = None,
     seed: Annotated[int, Option("-s", "--seed", min=-1, help="-1 for a random one.")] = -1,
     raw: Annotated[bool, Option("--raw", "-no-cnv", "--no-conversation", help="Skip the chat template.")] = False,
 ) -> None:
@@ -45,19 +49,21 @@ def command(
     prompts = [*(prompts or []), *([files.read_text(file, MAX_PROMPT_BYTES)] if file else [])]
     if conversation and len(prompts) > 1:
         raise InvalidValueError(f"-cnv goes on from one prompt, and there are {len(prompts)}")
-    load_options = loading.load_options()
-    from tilewave.cli.chat import Chat, piped, typed
-    from tilewave.loading import load_with
+    if not model.name:
+        raise InvalidValueError(f"name a model, as in `tilewave run {flags.EXAMPLE}`; `tilewave models` lists yours")
+    with interrupts.ending_at_once():
+        load_options = loading.load_options()
+        from tilewave.cli.chat import Chat, piped, typed
 
-    started = time.perf_counter()
-    loaded = load_with(model, load_options)
-    if loaded.placement:
-        note(loaded.placement)
-    templated = loaded.has_chat_template and not raw
+        started = time.perf_counter()
+        loaded = model.load(load_options)
+        templated = loaded.has_chat_template and not raw
     load_seconds = time.perf_counter() - started
     if not raw and not templated:
         note("This model has no chat template, so the text is continued as it is.")
 
+    if predict is None:
+        predict = -1 if templated else _CONTINUED_TOKENS
     most_tokens = loaded.context if predict < 0 else predict
     options = sampling.given() | {"max_new_tokens": most_tokens, "seed": None if seed < 0 else seed}
     chat = Chat(loaded, system, templated, options)

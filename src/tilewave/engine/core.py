@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tilewave.engine.drafting.planner import Planner
 from tilewave.engine.grammar import masks_along
+from tilewave.engine.kv_cache.block_files import BlockFiles
 from tilewave.engine.logprobs import StepLogprobs, prompt_logprobs
 from tilewave.engine.request import Chunk, Event, Request
 from tilewave.engine.runner import Runner
@@ -30,16 +31,18 @@ class Engine:
         prefix_cache: bool = True,
         suppressed_tokens: Collection[int] = (),
         planner: Planner | None = None,
+        files: BlockFiles | None = None,
     ) -> None:
         self.runner = runner
-        self.scheduler = Scheduler(runner.limits, runner.cache_manager(prefix_cache), planner)
+        self.scheduler = Scheduler(runner.limits, runner.cache_manager(prefix_cache, files), planner)
         self._sampler = Sampler(runner.vocabulary, runner.table, suppressed_tokens, runner.preference)
         self._planner = planner
         self._under_way: QueuedStep | None = None
 
     @property
     def busy(self) -> bool:
-        return self._under_way is not None or self.scheduler.has_work
+        cache = self.scheduler.cache
+        return self._under_way is not None or self.scheduler.has_work or bool(cache and cache.pools.has_unwritten)
 
     @property
     def blocks_in_use(self) -> int:
@@ -56,6 +59,8 @@ class Engine:
 
     def step(self) -> list[Event]:
         """Queue the next step, and report on the last. Where the runner does not run ahead, they are the same one."""
+        if (cache := self.scheduler.cache) and cache.pools.has_unwritten and not self.scheduler.waiting:
+            cache.pools.write_some(is_idle=not self.scheduler.running)
         chunks, unfit = self.scheduler.schedule(), self.scheduler.unfit
         events = [self._fail(request, self._no_room(request)) for request in unfit]
         unfit.clear()
@@ -68,6 +73,11 @@ class Engine:
         except BaseException as error:  # the KV cache now lacks what the running requests count on
             return events + self._fail_running(error)
         return [*events, *self._report(step)] if step else events
+
+    def write_prompts(self) -> None:
+        """All that the prefix cache has yet to put on disk."""
+        while (cache := self.scheduler.cache) and cache.pools.has_unwritten:
+            cache.pools.write_some(is_idle=True)
 
     def _try_to_launch(self, chunks: list[Chunk]) -> QueuedStep | None:
         try:
@@ -156,6 +166,9 @@ class Engine:
             if logits is not None and not logits.isfinite().all():
                 yield self._fail(request, self._not_finite())
                 continue
+            if logits is not None and request.pooling:
+                yield from self._pool(chunk, logits, now)
+                continue
             if logits is not None and request.scores_prompt:
                 scores, logits = prompt_logprobs(chunk, logits), None
                 yield from [Event(request, now, position=chunk.start, prompt_logprobs=scores)] if scores else ()
@@ -176,6 +189,17 @@ class Engine:
                 if request.finish_reason:
                     self.scheduler.remove(request)
                     break
+
+    def _pool(self, chunk: Chunk, states: Tensor, now: float) -> Iterator[Event]:
+        """A request that was preempted starts again."""
+        request, earlier = chunk.request, chunk.request.pooled
+        request.pooled = (
+            states + earlier if request.pooling == "mean" and chunk.start and earlier is not None else states
+        )
+        if chunk.end == len(request.tokens):
+            request.finish_reason = "stop"
+            self.scheduler.remove(request)
+            yield Event(request, now, finish_reason="stop")
 
     def _fail(self, request: Request, error: BaseException) -> Event:
         request.finish_reason = "error"

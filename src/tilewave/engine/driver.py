@@ -100,8 +100,11 @@ class Driver:
         """Fail every request, now and later, and let go of the engine."""
         with self._turn:
             self._turn.wait_for(lambda: not self._is_stepping)
-            self.failure = InvalidValueError(_CLOSED)
-            self._engine = None
+            engine, has_failed = self._engine, self.failure is not None
+            self._engine, self.failure = None, InvalidValueError(_CLOSED)
+        if engine and not has_failed:
+            with _default_modes(engine.runner.device):
+                engine.write_prompts()
 
     @property
     def _is_busy(self) -> bool:

@@ -22,6 +22,7 @@ from tilewave.engine.drafting.planner import Planner
 from tilewave.engine.graphs import Graphs
 from tilewave.engine.images import images_of
 from tilewave.engine.inputs import Inputs
+from tilewave.engine.kv_cache.block_files import BlockFiles
 from tilewave.engine.kv_cache.budget import Budget, least_sizes
 from tilewave.engine.kv_cache.manager import CacheManager
 from tilewave.engine.kv_cache.memory import CacheMemory
@@ -39,6 +40,7 @@ from tilewave.runtime.cpu.tasks import linking_seconds
 from tilewave.runtime.dispatch import explain
 from tilewave.runtime.launch import ceil_div
 from tilewave.runtime.preference import preferring
+from tilewave.runtime.transfers import download
 
 _MOST_RECORDED_TOKENS = 64  # of a prompt on a CPU. In a longer step, Python's share of the time is small
 
@@ -131,8 +133,8 @@ class NativeRunner:
                     self.caches.resize(pool, size)
         return self.budget
 
-    def cache_manager(self, prefix_cache: bool) -> CacheManager:
-        return CacheManager(self.caches, self.settle(), prefix_cache, self.decoder.elastic)
+    def cache_manager(self, prefix_cache: bool, files: BlockFiles | None) -> CacheManager:
+        return CacheManager(self.caches, self.settle(), prefix_cache, self.decoder.elastic, files)
 
     def planner(self, fixed: int | None, *, looks_up: bool) -> Planner | None:
         """`fixed` is a length for every draft."""
@@ -168,11 +170,12 @@ class NativeRunner:
         query_len = max(counts) if tokens == len(chunks) + drafts else 0
         shape = self._shape = self.shape(StepSize(tokens, len(chunks), max(chunk.end for chunk in chunks), query_len))
         keeping = [index for index, chunk in enumerate(chunks) if chunk.request.keep_logits]
+        pools = any(chunk.request.pooling for chunk in chunks)
         images = images_of(chunks, shape.tokens, self.device)
         self._inputs.upload(chunks, shape)
         is_short = tokens <= (self.most_captured_tokens if self.device.type == "cuda" else _MOST_RECORDED_TOKENS)
         is_graph = self._is_graph = (
-            self.graphs is not None and not images and bool(query_len or (is_short and not keeping))
+            self.graphs is not None and not images and not pools and bool(query_len or (is_short and not keeping))
         )
         if is_graph and self.graphs is not None and (shape not in self.graphs or self._has_moved):
             # With the wider ones too, so that none is missing when these sequences grow. Drafts have too many shapes.
@@ -188,10 +191,10 @@ class NativeRunner:
                 logits = self._logits
             else:
                 hidden, logits = self._forward(shape, images)
-        kept: dict[int, Tensor] = {}
+        kept = self._pooled(chunks, hidden[:tokens].split(counts)) if pools else {}
         if keeping:
             by_chunk = (logits if query_len else self._logits_of(hidden))[:tokens].split(counts)
-            kept = {index: by_chunk[index].to(torch.float32, copy=True) for index in keeping}
+            kept |= {index: by_chunk[index].to(torch.float32, copy=True) for index in keeping}
         return Logits(logits[: len(chunks) + drafts].float(), kept)
 
     def advance(self) -> Tensor:
@@ -260,6 +263,16 @@ class NativeRunner:
     def _logits_of(self, hidden: Tensor) -> Tensor:
         with preferring(self.preference):
             return self.decoder.logits(hidden)
+
+    def _pooled(self, chunks: Sequence[Chunk], hidden: Sequence[Tensor]) -> dict[int, Tensor]:
+        """They are on their way to the host."""
+        pooled = {}
+        with preferring(self.preference):
+            for index, (chunk, rows) in enumerate(zip(chunks, hidden, strict=True)):
+                if mode := chunk.request.pooling:
+                    states = self.decoder.final_states(rows if mode == "mean" else rows[-1:])
+                    pooled[index] = download(states.sum(0, dtype=torch.float32))
+        return pooled
 
     def _forward_to_buffer(self, shape: Shape) -> None:
         self._logits[: shape.logit_rows].copy_(self._forward(shape)[1])

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from tilewave.checkpoints.pooling import Mode
 from tilewave.engine.detokenizer import Detokenizer
 from tilewave.engine.grammar import Constraint
 from tilewave.engine.sampling_options import SamplingOptions
@@ -18,7 +19,7 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 
 @dataclass(eq=False)
 class Request:
-    """It may want a reply, logits, or both. With no `sampling` its client may append tokens, and aborts it."""
+    """It may want a reply, logits, both, or an embedding. One for logits alone runs until it is aborted."""
 
     tokens: list[int]  # the prompt, and then the reply as far as the host knows it
     sampling: SamplingOptions | None = None
@@ -34,6 +35,7 @@ class Request:
     cache_salt: bytes = b""  # requests share a prefix only if this is the same
     writes_prefix_cache: bool = True
     spans: Sequence[Span] = ()  # of its images
+    pooling: Mode | None = None  # for an embedding
 
     # The rest is the engine's. While a step with drafts is under way, the host knows only bounds.
     prompt_length: int = field(init=False)
@@ -55,6 +57,7 @@ class Request:
     constrained: int = 0  # tokens of the reply that the constraint has taken
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    pooled: Tensor | None = None  # float32 on the host: its embedding, times some factor
     finish_reason: FinishReason | None = None
 
     def __post_init__(self) -> None:

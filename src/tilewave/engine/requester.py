@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewave.chat.messages import History
+from tilewave.checkpoints.pooling import UNDECLARED, Pooling
 from tilewave.checkpoints.tokenizer import Tokenizer
 from tilewave.engine.detokenizer import Detokenizer
 from tilewave.engine.grammar import Constraint, Grammars
@@ -21,13 +22,21 @@ from tilewave.vision.encoder import Encoder, Picture
 from tilewave.vision.prompts import Tokens, of_runs, of_text, spans_of
 
 
+class Abilities(NamedTuple):
+    """What a model can do. In place of a part that it lacks stands the reason."""
+
+    encoder: Encoder | str = "it has no vision tower"
+    pooling: Pooling | str = UNDECLARED
+    has_head: bool = True
+
+
 class Requester:
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int, limits: Limits, encoder: Encoder | str) -> None:
-        """Without an `encoder` of images, it is given the reason."""
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, limits: Limits, abilities: Abilities) -> None:
         self.tokenizer = tokenizer
         self.vocabulary = vocabulary
         self.context = limits.context
-        self.encoder = encoder
+        self.encoder = abilities.encoder
+        self._abilities = abilities
         self._step_tokens = limits.step_tokens
 
     @property
@@ -68,6 +77,7 @@ class Requester:
         constraint: Constraint | None = None,
         decode: Callable[[Sequence[int]], str] | None = None,
     ) -> list[Request]:
+        self.expect_head()
         if options.json_schema is not None:
             schema, dropped = enforceable(options.json_schema)
             if dropped:
@@ -92,6 +102,22 @@ class Requester:
             requests.append(request)
             repeats[tuple(prompt)] += 1
         return requests
+
+    def expect_head(self) -> None:
+        if not self._abilities.has_head:
+            raise UnsupportedError("this model gives only embeddings, since it was saved without its lm_head")
+
+    def for_embedding(self, text: str | Sequence[int]) -> Request:
+        """Token ids are taken as they are."""
+        if isinstance(pooling := self._abilities.pooling, str):
+            raise UnsupportedError(f"this model gives no embeddings: {pooling}")
+        if not text:
+            raise InvalidValueError("a text to embed is empty")
+        if isinstance(text, str):
+            text = [*self.tokenizer.encode(pooling.prefix + text, limit=self.context), *pooling.ending]
+        if len(text) > self.context:
+            raise PromptTooLongError(len(text), self.context)
+        return Request(self.token_ids(text, "a text"), pooling=pooling.mode, writes_prefix_cache=False)
 
     def token_ids(self, tokens: Any, name: str) -> list[int]:
         tokens, last = listed(tokens), self.vocabulary - 1

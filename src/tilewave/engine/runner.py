@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from tilewave.engine.kv_cache.block_files import BlockFiles
 from tilewave.engine.kv_cache.manager import CacheManager
 from tilewave.engine.limits import Limits
 from tilewave.engine.request import Chunk
@@ -15,7 +16,7 @@ from tilewave.runtime.preference import Preference
 
 class Logits(NamedTuple):
     rows: Tensor  # float32 [rows, vocabulary]: one for each chunk and each draft. The next step overwrites it.
-    kept: dict[int, Tensor]  # of all the tokens of each chunk, by its index, whose request has `keep_logits`
+    kept: dict[int, Tensor]  # by a chunk's index: all its logits for `keep_logits`, or its pooled states for `pooling`
 
 
 class Runner(Protocol):
@@ -36,7 +37,7 @@ class Runner(Protocol):
 
     def attention_backend(self) -> str: ...
 
-    def cache_manager(self, prefix_cache: bool) -> CacheManager | None:
+    def cache_manager(self, prefix_cache: bool, files: BlockFiles | None) -> CacheManager | None:
         """None if the network keeps a KV cache of its own."""
 
     def run(self, chunks: Sequence[Chunk], propose: Callable[[], None]) -> Logits:

@@ -198,6 +198,8 @@ class Scheduler:
             if cache is None or cache.start(request, block_hashes):
                 return self._run(self.waiting.popleft())
             cache.release(request, publish=False)
+            if len(cache.match(request)) < len(block_hashes):  # some were lost, as when a file is damaged
+                continue
             if self.running:
                 self._is_full = True
             else:  # the memory that it needs may lie in another pool

@@ -73,7 +73,7 @@ class TransformersRunner:
         route = f"the decoder lacks {kind!r}, so this model runs in transformers, with tilewave's attention"
         warnings.warn(route, FallbackWarning, stacklevel=3)
 
-    def cache_manager(self, prefix_cache: bool) -> None:
+    def cache_manager(self, prefix_cache: bool, files: object) -> None:
         return None
 
     def run(self, chunks: Sequence[Chunk], propose: Callable[[], None]) -> Logits:

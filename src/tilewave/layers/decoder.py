@@ -20,6 +20,7 @@ from tilewave.layers.mlp import Mlp
 from tilewave.layers.norm import Input, Normed, RmsNorm
 from tilewave.layers.stages import Stage, device_of, enter
 from tilewave.ops.embed import embed
+from tilewave.ops.norm import rms_norm
 from tilewave.runtime.memory import Elastic
 from tilewave.runtime.preference import Preference
 
@@ -125,7 +126,8 @@ class Decoder:
         weights.skip(*(f"model.layers.{config.layers + index}" for index in range(config.prediction_layers)))
         last_norm = norm or RmsNorm.load(weights / "model.norm", config)
         head = Linear([embeddings], None)
-        if not config.tied_embeddings or weights.has("lm_head.weight"):  # a stored head wins, as in transformers
+        # A stored head wins, as in transformers.
+        if weights.has("lm_head.weight") or not (config.tied_embeddings or weights.checkpoint.lacks_head):
             head = Linear.load(weights, {"lm_head": config.vocab_size}, config.hidden_size)
         if config.tied_embeddings and _same_values(head.weights[0], embeddings):
             head.weights[0] = embeddings
@@ -175,6 +177,11 @@ class Decoder:
 
     def embed(self, tokens: Tensor) -> Tensor:
         return embed(self.embeddings, tokens, self.dtype)
+
+    def final_states(self, hidden: Tensor) -> Tensor:
+        """After the last norm."""
+        normed = self.norm(hidden)
+        return rms_norm(*normed) if isinstance(normed, Normed) else normed
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.head(self.norm(hidden))

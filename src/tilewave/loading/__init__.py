@@ -10,15 +10,17 @@ from tilewave import checkpoints, models
 from tilewave.checkpoints.safetensors import SafetensorsCheckpoint
 from tilewave.engine import warm_up
 from tilewave.engine.core import Engine
+from tilewave.engine.requester import Abilities
 from tilewave.engine.runner import Runner
 from tilewave.errors import UnsupportedError
 from tilewave.loading import vision
 from tilewave.loading.blueprint import Blueprint
+from tilewave.loading.catalog import LocalModel
 from tilewave.loading.options import LoadOptions
 from tilewave.loading.precision import activation_type
+from tilewave.loading.prompt_files import PromptFiles
 from tilewave.model import Model
 from tilewave.runtime.keywords import keywords_of
-from tilewave.vision.encoder import Encoder
 
 _NATIVE_ONLY = {
     "cache_tokens needs": ["cache_tokens"],
@@ -27,6 +29,7 @@ _NATIVE_ONLY = {
     "activation_bits needs": ["activation_bits"],
     "gpu_memory needs": ["gpu_memory"],
     "cpu_expert_layers needs": ["cpu_expert_layers"],
+    "cache_dir needs": ["cache_dir"],
     "tensor_split needs": ["tensor_split"],
 }
 
@@ -41,7 +44,7 @@ def load(source: str | os.PathLike[str], **options: Any) -> Model:
     return load_with(source, LoadOptions(**options))
 
 
-def load_with(source: str | os.PathLike[str], options: LoadOptions) -> Model:
+def load_with(source: str | os.PathLike[str] | LocalModel, options: LoadOptions) -> Model:
     if (
         torch.cuda.is_available()
         and str(options.device or "cuda").startswith("cuda")
@@ -49,24 +52,35 @@ def load_with(source: str | os.PathLike[str], options: LoadOptions) -> Model:
     ):
         warm_up.begin_importing_triton()
     device = options.chosen_device()
-    checkpoint = checkpoints.find(source, options.mmap)
+    checkpoint = source.open(options.mmap) if isinstance(source, LocalModel) else checkpoints.find(source, options.mmap)
     runner: Runner
-    planner, placement = None, ""
-    encoder: Encoder | str = "it runs in transformers"
+    planner, placement, files = None, "", None
+    abilities = Abilities("it runs in transformers", "it runs in transformers")
     if isinstance(checkpoint, SafetensorsCheckpoint) and not models.architecture(checkpoint):
         runner = _in_transformers(checkpoint, device, options)
         tokenizer = checkpoint.tokenizer()
     else:
         blueprint = Blueprint.of(checkpoint, options).with_drafts()
         tokenizer = checkpoint.tokenizer()  # which refuses a vocabulary before any weight is read
-        encoder = vision.find(checkpoint, replace(blueprint.skeleton, device=device, layout=blueprint.layout), options)
+        encoder = vision.find(
+            checkpoint, replace(blueprint.skeleton, device=blueprint.device, layout=blueprint.layout), options
+        )
+        abilities = Abilities(encoder, checkpoint.pooling(), not checkpoint.lacks_head)
+        draft = blueprint.draft.weights.checkpoint if blueprint.draft else None
+        tower = None if isinstance(encoder, str) else encoder.checkpoint
+        saved = PromptFiles(options, [checkpoint, draft, tower]) if options.cache_dir else None
         runner, placement = blueprint.runner(), blueprint.fit.description
+        files = saved.open(runner) if saved else None
         planner = runner.planner(options.draft_tokens, looks_up=options.draft != "mtp")
     suppressed = tokenizer.suppressed_tokens
-    engine = Engine(runner, prefix_cache=options.prefix_cache, suppressed_tokens=suppressed, planner=planner)
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()  # steps run on the default stream, and this may be another
-    return Model(engine, tokenizer, encoder, placement)
+    engine = Engine(
+        runner, prefix_cache=options.prefix_cache, suppressed_tokens=suppressed, planner=planner, files=files
+    )
+    if runner.device.type == "cuda":
+        torch.cuda.current_stream(
+            runner.device
+        ).synchronize()  # steps run on the default stream, and this may be another
+    return Model(engine, tokenizer, abilities, placement)
 
 
 def _in_transformers(checkpoint: SafetensorsCheckpoint, device: torch.device, options: LoadOptions) -> Runner:

@@ -36,6 +36,7 @@ from tilewave.offload import splitting
 from tilewave.offload.host_weights import HostWeights
 from tilewave.offload.placement import Needs, Placement
 from tilewave.runtime import memory, virtual_memory
+from tilewave.runtime.backends import kernel_target
 from tilewave.runtime.cpu.isa import host
 from tilewave.runtime.preference import Preference
 
@@ -74,10 +75,16 @@ class Blueprint:
         skeleton = architecture.build(weights)
         weights.report_the_rest()
         # PyTorch unpacks slowly, so without the kernels it is done once, if there is room.
-        has_kernels = backend != "torch" and (device.type == "cuda" or backend is not None or layout == "file")
+        has_target = not isinstance(kernel_target("triton", device, None, forced=False), str)
+        has_kernels = backend != "torch" and (has_target or backend is not None or layout == "file")
         has_room = (
             weights.parameters * dtype.itemsize <= 0.6 * (_room(options, device) or 0) and not options.is_placed_by_hand
         )
+        is_free_to_move = options.device is None and backend is None and not options.is_placed_by_hand
+        if not has_kernels and not has_room and weights.is_quantized and is_free_to_move and _fits_a_cpu(weights):
+            message = f"the model runs on the CPU, since {device} has no kernels and no room for it unpacked"
+            warnings.warn(message, FallbackWarning, stacklevel=4)
+            return cls.of(checkpoint, replace(options, device="cpu"))
         return cls(
             options, architecture, skeleton, weights, device, layout if has_kernels or not has_room else "values"
         )
@@ -256,6 +263,11 @@ def _has_cpu_kernels(device: torch.device, backend: str | None) -> bool:
     if backend and isinstance(outcome, str):
         raise UnsupportedError(f"backend='cpu' cannot run this model: {outcome}")
     return not isinstance(outcome, str)
+
+
+def _fits_a_cpu(weights: WeightLoader) -> bool:
+    """Whose kernels read each packed weight once, where PyTorch would unpack it again for every token."""
+    return _has_cpu_kernels(torch.device("cpu"), None) and weights.loaded_bytes < memory.on_host()
 
 
 def _other_gpus(options: LoadOptions, device: torch.device, layers: int) -> list[torch.device]:

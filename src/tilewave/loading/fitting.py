@@ -18,7 +18,7 @@ from tilewave.offload.placement import Needs, Placement, Sizes
 from tilewave.runtime import memory
 
 _LEAST_CONTEXT, _LEAST_STEP = 4096, 512  # tokens, for which a model that stays whole must leave room
-_CHAT_CONTEXT = 2**15 + 2**11  # is set aside once experts leave anyway, since it costs only some of their cache
+CHAT_CONTEXT = 2**15 + 2**11  # is set aside once experts leave anyway, since it costs only some of their cache
 _STREAMING_STEPS = (4096, 2048)  # each step of a prompt copies all those experts over the bus
 _UNPINNED_BYTES, _UNPINNED_SHARE = 2**31, 0.1  # of the host's free memory, since pinned pages cannot be reclaimed
 
@@ -103,7 +103,7 @@ def fit(
     if weight_bytes <= for_weights(wanted, _LEAST_STEP):
         return chosen(Placement(), None)
     for step_tokens in _STREAMING_STEPS if config.has_experts else ():
-        placement = sizes().fit(for_weights(max(wanted, _CHAT_CONTEXT), step_tokens), host_room)
+        placement = sizes().fit(for_weights(max(wanted, CHAT_CONTEXT), step_tokens), host_room)
         if placement is not None and not placement.host_layers:
             return chosen(placement, step_tokens)
     for context in (wanted, _LEAST_CONTEXT):

@@ -43,6 +43,8 @@ class LoadOptions:
     cpu_expert_layers: int | None = None
     tensor_split: Sequence[float] | None = None
     cache_ram: int | str | None = None
+    cache_dir: str | os.PathLike[str] | None = None
+    cache_dir_size: int | str | None = None
     draft: str | os.PathLike[str] | None = "auto"
     draft_tokens: int | None = None
     mmproj: str | os.PathLike[str] | Literal[False] | None = None
@@ -68,8 +70,10 @@ class LoadOptions:
                 object.__setattr__(self, name, integer(name, getattr(self, name), least=0))
         if self.tensor_split is not None:
             self._check_split()
-        self.bytes_of("gpu_memory")
-        self.bytes_of("cache_ram")
+        if not isinstance(self.cache_dir, str | os.PathLike | None):
+            raise InvalidTypeError(f"cache_dir is {type(self.cache_dir).__name__}; it must be a folder or None")
+        for name in ("gpu_memory", "cache_ram", "cache_dir_size"):
+            self.bytes_of(name)
 
     def _check_split(self) -> None:
         if not isinstance(self.tensor_split, list | tuple):

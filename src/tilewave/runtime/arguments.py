@@ -1,11 +1,12 @@
 """Checks for the arguments that are not tensors, and for tensor contents under TILEWAVE_DEBUG=1."""
 
 import math
+import warnings
 from numbers import Integral, Real
 
 import torch
 
-from tilewave.errors import InvalidTypeError, InvalidValueError
+from tilewave.errors import FallbackWarning, InvalidTypeError, InvalidValueError
 from tilewave.runtime.compat.python import environment_variable
 from tilewave.runtime.tracing import Size
 
@@ -42,7 +43,13 @@ def integer(name: str, value: object, *, least: float = -math.inf, most: float =
 def device(name: str | torch.device | None) -> torch.device:
     """The named device, or else the GPU if there is one."""
     if name is None:
-        return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+        if torch.cuda.is_available():
+            return torch.device("cuda", torch.cuda.current_device())
+        other = torch.accelerator.current_accelerator(check_available=True)
+        name = other or "cpu"
+        if other:
+            message = f"tilewave is untried on {other.type} devices, and has no kernels for them"
+            warnings.warn(f"{message}; the device cpu avoids this one", FallbackWarning, stacklevel=1)
     try:
         return torch.empty(0, device=name).device
     except Exception as error:  # each absent kind of device fails in its own way

@@ -1,5 +1,6 @@
 """The back ends. Each says whether it serves a checked call, plans it, and turns the plan into a function."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -194,6 +195,8 @@ def kernel_target(backend: str, device: torch.device, absent: Target | None, for
     elsewhere = f"the tensors are on {device.type}, not on a CUDA or ROCm GPU"
     if not on_gpu and not forced:
         return elsewhere
+    if sys.platform != "linux":
+        return "the kernels need Linux"
     try:
         from tilewave.runtime.compat import compiler
     except Exception as error:  # a Triton that does not match PyTorch fails in many ways

@@ -1,8 +1,10 @@
 """How much memory a device has left, and one line that says what was needed when it runs out."""
 
+import ctypes
+import platform
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -10,6 +12,7 @@ import psutil
 import torch
 
 from tilewave.errors import OutOfMemoryError
+from tilewave.runtime.compat.pytorch import empty_pinned_cache
 
 _MEMBERSHIPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # The folder, the files of the limit and the use, and the prefix of the keys in memory.stat.
@@ -66,8 +69,12 @@ def _left_in_cgroups() -> Iterator[int]:
 
 def unreserved(device: torch.device) -> int | None:
     """The bytes that neither PyTorch nor another program holds, where that is known."""
+    if device.type in ("cpu", "mps"):
+        return on_host()
     if device.type != "cuda":
-        return on_host() if device.type == "cpu" else None
+        with suppress(RuntimeError, ValueError):  # not every kind of device tells
+            return torch.accelerator.get_memory_info(device)[0]
+        return None
     if shares_host_memory(device) and not torch.version.hip:
         return on_host()  # as on a DGX Spark, whose driver counts the page cache as used
     return torch.cuda.mem_get_info(device)[0]
@@ -86,6 +93,16 @@ def available(device: torch.device) -> int | None:
     return free + reserved(device) - torch.cuda.memory_allocated(device)
 
 
+def release_unused(device: torch.device) -> None:
+    """Hand back what the allocators keep for reuse, as after a model has been closed."""
+    if device.type not in ("cpu", "meta"):
+        getattr(torch, device.type).empty_cache()
+    if device.type == "cuda":
+        empty_pinned_cache()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def in_words(size: int) -> str:
     return f"{size / 2**30:.2f} GiB"
 
@@ -102,6 +119,16 @@ def allocating(what: str, size: int, device: torch.device, advice: str) -> Itera
         if isinstance(error, OutOfMemoryError) or not is_exhaustion(error):
             raise
         raise OutOfMemoryError(f"out of memory on {device}: {what}{need or ' does not fit'}; {advice}") from None
+
+
+@contextmanager
+def unless_it_runs_out() -> Iterator[None]:
+    """For a block that may be left undone if there is no memory for it."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_exhaustion(error):
+            raise
 
 
 def is_exhaustion(error: BaseException) -> bool:

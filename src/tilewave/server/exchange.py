@@ -21,14 +21,15 @@ from tilewave.server.errors import HttpError
 from tilewave.server.guard import API_KEY
 from tilewave.server.jobs import Jobs
 from tilewave.server.metrics import Metrics
-from tilewave.server.relay import Relay
 from tilewave.server.replies import Reply, Update, Usage
+from tilewave.server.served import Models, Served
 
 T = TypeVar("T")
 Handler = type[Api] | Callable[[Json, Jobs], Json]  # the second for a route that generates nothing
 
 _KEEP_ALIVE_SECONDS = 5
 _WORKERS = 4
+_SHORT_BODY_BYTES = 2**16  # which are parsed sooner than a thread could be woken
 _log = logging.getLogger("tilewave")
 
 
@@ -36,9 +37,7 @@ _log = logging.getLogger("tilewave")
 class Service:
     """What all exchanges share."""
 
-    name: str
-    jobs: Jobs
-    relay: Relay
+    models: Models
     metrics: Metrics
     most_requests: int  # running or waiting
     requests: int = 0
@@ -64,10 +63,8 @@ class Exchange(Response):
         try:
             if service.requests > service.most_requests:
                 raise HttpError(429, f"the queue is full, with {service.most_requests} requests under way; try again")
-            body = await self._unless_interrupted(
-                transport.read_body(Request(scope, receive), service.jobs.requester.sees)
-            )
-            whole = await self._unless_interrupted(self._answer(body), _departure(receive))
+            body = await self._unless_interrupted(transport.read_body(Request(scope, receive), service.models.may_see))
+            whole = await self._unless_interrupted(self._route(body), _departure(receive))
             if whole is not None:
                 await Response(whole, media_type="application/json")(scope, receive, send)
             outcome = "finished"
@@ -108,25 +105,31 @@ class Exchange(Response):
         self._work = self._service.workers.submit(work)
         return await asyncio.wrap_future(self._work)
 
-    async def _answer(self, body: bytearray) -> bytes | None:
+    async def _route(self, raw: bytearray) -> bytes | None:
         """Returns the response, unless it was streamed."""
-        service, handler = self._service, self._handler
+        is_short = len(raw) <= _SHORT_BODY_BYTES
+        body = transport.parsed(raw) if is_short else await self._off_the_loop(lambda: transport.parsed(raw))
+        async with self._service.models.using(body.get("model")) as served:
+            return await self._answer(body, served)
+
+    async def _answer(self, body: Json, served: Served) -> bytes | None:
+        handler, jobs = self._handler, served.jobs
         if not isinstance(handler, type):
-            return await self._off_the_loop(lambda: encoded(handler(transport.parsed(body), service.jobs)))
+            return await self._off_the_loop(lambda: encoded(handler(body, jobs)))
 
         def prepare() -> tuple[Api, list[Reply]]:
-            api = handler(transport.parsed(body), service.name, service.jobs)
-            return api, service.jobs.replies(api.query, self._scope[API_KEY])
+            api = handler(body, served.name, jobs)
+            return api, jobs.replies(api.query, self._scope[API_KEY])
 
         api, replies = await self._off_the_loop(prepare)
         self._api, copies = api, api.query.copies
-        async with aclosing(self._updates(replies, copies)) as batches:
+        async with aclosing(self._updates(served, replies, copies)) as batches:
             if api.query.stream:
                 await self._stream_out(api, replies, batches)
                 return None
             async for _ in batches:
                 pass
-        if any(reply.scored for reply in replies):
+        if api.query.embeds or any(reply.scored for reply in replies):
             return await self._off_the_loop(lambda: encoded(api.whole(replies, Usage.of(replies, copies))))
         return encoded(api.whole(replies, Usage.of(replies, copies)))
 
@@ -144,13 +147,13 @@ class Exchange(Response):
                 last_sent = time.perf_counter()
         await self._stream.write(api.last_events(replies, Usage.of(replies, api.query.copies)), is_last=True)
 
-    async def _updates(self, replies: Sequence[Reply], copies: int) -> AsyncGenerator[list[Update]]:
+    async def _updates(self, served: Served, replies: Sequence[Reply], copies: int) -> AsyncGenerator[list[Update]]:
         """A client that reads slowly gets fewer and longer ones. While nothing happens, empty lists come."""
         service, unfinished = self._service, {reply.request: reply for reply in replies}
         submitted = time.perf_counter()
         times: tuple[float, float] | None = None  # of the first token and of the latest
         try:
-            with service.relay.generating(list(unfinished)) as inbox:
+            with served.relay.generating(list(unfinished)) as inbox:
                 while unfinished:
                     by_request = defaultdict[engine.Request, list[engine.Event]](list)
                     for event in await inbox.take(_KEEP_ALIVE_SECONDS):
@@ -164,7 +167,7 @@ class Exchange(Response):
                     updates = [unfinished[request].add(events) for request, events in by_request.items()]
                     for request in [update.reply.request for update in updates if update.reply.finish]:
                         del unfinished[request]
-                        service.relay.driver.abort([request])  # if it was the parser that ended it
+                        served.relay.driver.abort([request])  # if it was the parser that ended it
                     yield updates
         finally:
             usage, (first, last) = Usage.of(replies, copies), times or (submitted, submitted)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tilewave.server import page
 from tilewave.server.errors import HttpError
 from tilewave.server.transport import refusal
 
@@ -22,6 +23,7 @@ class Access:
     api_keys: Sequence[str] = ()
     origins: Sequence[str] = ()  # of the web pages that may use the server; "*" is any
     loopback: bool = True
+    has_page: bool = True  # for chatting
 
 
 class Guard:
@@ -46,11 +48,14 @@ class Guard:
 
     def _error(self, headers: Headers, path: str, key: bytes) -> HttpError | None:
         access, origin = self._access, headers.get("origin")
-        if origin is not None and not {origin, "*"} & set(access.origins):
+        host = headers.get("host", "")
+        # With no key, a site could point its own name at this machine, and so pass for the chat page.
+        is_own = origin in (f"http://{host}", f"https://{host}") and (access.api_keys or _LOCAL_HOST.fullmatch(host))
+        if origin is not None and not (is_own and access.has_page) and not {origin, "*"} & set(access.origins):
             return HttpError(403, "web pages may not use this server, unless --allow-origin names theirs")
         if not access.api_keys:
-            if access.loopback and not _LOCAL_HOST.fullmatch(headers.get("host", "")):
+            if access.loopback and not _LOCAL_HOST.fullmatch(host):
                 return HttpError(403, "with no --api-key, this server answers only to localhost and to its address")
-        elif path != "/health" and not key:
+        elif path != "/health" and path not in page.FILES and not key:
             return HttpError(401, "the API key is missing or wrong", code="invalid_api_key")
         return None

@@ -1,9 +1,9 @@
 """Makes a query into the engine's requests, with a reply for each."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from hashlib import blake2b
-from typing import Any
+from typing import Any, TypeVar
 
 from tilewave.chat.parser import ReplyParser
 from tilewave.chat.reply import always_held
@@ -17,6 +17,8 @@ from tilewave.server.errors import bad
 from tilewave.server.queries import Chat, Query
 from tilewave.server.replies import Reply
 from tilewave.server.steering import Steering
+
+T = TypeVar("T")
 
 _LEAST_COUNTED = 2**18  # tokens. A client counts a text to learn whether it fits, so it may be longer than the context.
 _LAST_RESORT = -1e9  # a bias. The token is still chosen where a schema allows no other.
@@ -46,17 +48,24 @@ class Jobs:
                 parser = ReplyParser(expected, copy.is_held if isinstance(copy, Steering) else always_held)
                 replies.append(Reply(index, request, parser, is_empty=query.max_tokens == 0))
             return replies
-        prompts: list[list[int]] = []
-        for prompt in chat:
-            prompts.append(self._tokens(prompt))
-            if sum(map(len, prompts)) > 2 * self.most_counted:
-                raise bad("prompt", f"the prompts may have {2 * self.most_counted} tokens in all")
+        if query.embeds:
+            requests = self._within_limit(map(self.requester.for_embedding, chat), lambda one: len(one.tokens), "input")
+            return [Reply(index, request, None) for index, request in enumerate(requests)]
+        prompts = self._within_limit(map(self._tokens, chat), len, "prompt")
         grammar = query.format and self.requester.grammars.of_schema(enforceable(query.format, "response_format"))
         texts = [prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt) for prompt in chat if query.echo]
         return [
             Reply(index, request, None, texts[index // query.copies] if texts else "", query.max_tokens == 0)
             for index, request in enumerate(self._requests(query, salt, prompts, grammar))
         ]
+
+    def _within_limit(self, prompts: Iterable[T], length: Callable[[T], int], param: str) -> list[T]:
+        taken, tokens = [], 0
+        for prompt in prompts:
+            taken.append(prompt)
+            if (tokens := tokens + length(prompt)) > 2 * self.most_counted:
+                raise bad(param, f"the prompts may have {2 * self.most_counted} tokens in all")
+        return taken
 
     def _tokens(self, prompt: str | list[int]) -> list[int]:
         context = self.requester.context

@@ -1,41 +1,25 @@
-"""The process that serves a model, until it is told to end."""
+"""The process that serves models, until it is told to end."""
 
 import asyncio
 import signal
 import socket
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from contextlib import closing
 from types import FrameType
-from typing import Any
 
 import uvicorn
 
-from tilewave.model import Model, parts_of
 from tilewave.server import log
 from tilewave.server.app import application
-from tilewave.server.chats import Chats
 from tilewave.server.exchange import Service
 from tilewave.server.guard import Access
-from tilewave.server.jobs import Jobs
 from tilewave.server.metrics import Metrics
-from tilewave.server.relay import Relay
+from tilewave.server.served import Models
 
 _SHUTDOWN_SECONDS = 600  # for replies under way to finish, after SIGTERM
 _INTERRUPT_SECONDS = 1  # for clients to take their error, after Ctrl-C
 _SWITCH_SECONDS = 2e-4  # the engine waits this long for the GIL after each call into PyTorch; Python's own is 5 ms
-
-
-def service(
-    model: Model,
-    name: str,
-    most_requests: int,
-    sampling: Mapping[str, Any],
-    template_args: Mapping[str, Any],
-    thinking_budget: int | None,
-) -> Service:
-    driver, requester = parts_of(model)
-    jobs = Jobs(requester, Chats(requester, template_args, thinking_budget), sampling)
-    return Service(name, jobs, Relay(driver), Metrics(driver.engine), most_requests)
 
 
 class _Server(uvicorn.Server):
@@ -59,8 +43,11 @@ class _Server(uvicorn.Server):
             connection.transport.abort()
 
 
-def serve(service: Service, access: Access, listener: socket.socket, announce: Callable[[], None]) -> None:
+def serve(
+    models: Models, most_requests: int, access: Access, listener: socket.socket, announce: Callable[[], None]
+) -> None:
     """SIGTERM lets the replies under way finish. Ctrl-C ends them with an error."""
+    service = Service(models, Metrics(models), most_requests)
     config = uvicorn.Config(
         application(service, access),
         log_level="warning",
@@ -75,6 +62,6 @@ def serve(service: Service, access: Access, listener: socket.socket, announce: C
         signal.signal(number, server.handle_exit)
     sys.setswitchinterval(_SWITCH_SECONDS)
     listener.listen(config.backlog)
-    with log.to_stderr(), service.relay.driver.in_background(), service.workers:
+    with log.to_stderr(), closing(models), service.workers:
         announce()
         server.run([listener])

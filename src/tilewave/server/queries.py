@@ -44,3 +44,4 @@ class Query:
     cache_prompt: bool = True
     cache_salt: str = ""
     stream: bool = False
+    embeds: bool = False  # in place of replies

@@ -19,7 +19,7 @@ def contents(source: object) -> bytes | Image.Image:
     if isinstance(source, Path):
         try:
             with source.open("rb") as file:
-                source = file.read(MAX_BYTES + 1)
+                return contents(file.read(MAX_BYTES + 1))
         except OSError as error:
             raise InvalidValueError(f"the image {source} cannot be read: {error.strerror}") from None
     if isinstance(source, Image.Image):

@@ -52,6 +52,7 @@ class Encoder:
         self.tower = tower = build(checked)  # for all but encoding
         checked.report_unused_tensors()
         self._build, self._checked, self._device = build, checked, device
+        self.checkpoint = checked.checkpoint
         self._loaded: Tower | None = None
         self._pictures: OrderedDict[bytes, Picture] = OrderedDict()  # the least recently used first
         self._remembering = threading.Lock()

@@ -3,7 +3,8 @@
 vLLM refuses at its start whatever is not declared here. No lengths are read on the host, so any step can be a graph.
 """
 
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -24,8 +25,9 @@ from tilewave.ops.cache import write_kv
 from tilewave.runtime.tensor_spec import FLOATS, FP8
 
 
-class Metadata(NamedTuple):
-    """vLLM keeps these tensors in place between the replays of a graph."""
+@dataclass
+class Metadata:
+    """vLLM keeps these tensors in place between the replays of a graph, and may ask for a dataclass's fields."""
 
     num_actual_tokens: int
     max_query_len: int

@@ -3,7 +3,7 @@
 import mmap
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tilewave.checkpoints import pooling as poolings
 from tilewave.checkpoints.checkpoint import Checkpoint, GgufRope, TensorInfo
 from tilewave.checkpoints.gguf import header, keys, vocabulary
 from tilewave.checkpoints.gguf.names import SAMPLING, SETTINGS, TENSORS, renamed
@@ -205,6 +206,16 @@ class GgufCheckpoint(Checkpoint):
 
     def preprocessing(self) -> Mapping[str, Any]:
         return read_preprocessing(self.path.parent)
+
+    def pooling(self) -> poolings.Pooling | str:
+        return poolings.in_gguf(self.key("pooling_type", 0), self.metadata)
+
+    def files(self) -> Iterable[Path]:
+        return {
+            self.path,
+            *(entry.path for entry in self._stored.values()),
+            *self.path.parent.glob("*processor_config.json"),
+        }
 
 
 def _read_shards(path: Path) -> tuple[dict[str, Any], dict[str, header.Entry]]:

@@ -1,10 +1,11 @@
 """Which blocks of a pool are in use, and which prefixes the idle ones still hold."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 
-from tilewave.engine.kv_cache.host_cache import HostCache
+from tilewave.engine.kv_cache.disk_cache import DiskCache
+from tilewave.engine.kv_cache.host_cache import HostCache, Saved
 from tilewave.engine.kv_cache.memory import Pool
 
 
@@ -15,10 +16,13 @@ class BlockPool:
     requests need, and for one that would also keep the idle blocks.
     """
 
-    def __init__(self, name: Pool, grow: Callable[[int, int], None], host: HostCache | None) -> None:
+    def __init__(
+        self, name: Pool, grow: Callable[[int, int], None], host: HostCache | None, disk: DiskCache | None
+    ) -> None:
         self._name = name
         self._grow = grow
         self._host = host
+        self._disk = disk
         self._ref_counts: list[int] = []
         self._free: list[int] = []  # a stack
         self._idle: OrderedDict[int, None] = OrderedDict()  # the longest idle first
@@ -27,6 +31,9 @@ class BlockPool:
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
         self.recent: list[bytes] = []  # what was published since its owner last emptied this
+        self.unwritten: OrderedDict[bytes, None] = (
+            OrderedDict()
+        )  # what has become idle since it was offered to the disk
 
     @property
     def size(self) -> int:
@@ -37,7 +44,9 @@ class BlockPool:
         return len(self._free) + len(self._idle_expendable) + len(self._idle)
 
     def __contains__(self, block_hash: bytes) -> bool:
-        return block_hash in self._block_of or bool(self._host and self._host.find(self._name, block_hash))
+        if block_hash in self._block_of or (self._host and self._host.find(self._name, block_hash)):
+            return True
+        return bool(self._disk and self._disk.has(self._name, block_hash))
 
     def allocate(self, count: int, *, optional: bool = False) -> list[int] | None:
         """That many blocks, or None if there is no room."""
@@ -55,14 +64,14 @@ class BlockPool:
         return blocks
 
     def acquire(self, block_hashes: Sequence[bytes], more: int) -> list[int] | None:
-        """The blocks with those hashes, from either tier, and then `more` new ones. None if there is no room."""
+        """The blocks with those hashes, from any tier, and then `more` new ones. None if there is no room."""
         absent = [block_hash for block_hash in block_hashes if block_hash not in self._block_of]
-        saved = [found for key in absent if (found := self._host and self._host.find(self._name, key))]
-        if len(saved) < len(absent):  # another pool has taken this one's memory since they were looked up
+        if not all(key in self for key in absent):  # another pool has taken this one's memory since they were looked up
             return None
+        saved = {key: found for key in absent if (found := self._host and self._host.find(self._name, key))}
         shared = {key: self._share(self._block_of[key]) for key in block_hashes if key in self._block_of}
         new = self.allocate(len(absent) + more)
-        if new is None or (self._host and not self._host.load(dict(zip(new, saved, strict=False)))):
+        if new is None or not self._load(dict(zip(absent, new, strict=False)), saved):
             self.release(reversed([*shared.values(), *(new or ())]))
             return None
         for block, block_hash in zip(new, absent, strict=False):
@@ -77,8 +86,19 @@ class BlockPool:
                 continue
             if block not in self._hash_of:
                 self._free.append(block)
+            elif block in self._expendable:
+                self._idle_expendable[block] = None
             else:
-                (self._idle_expendable if block in self._expendable else self._idle)[block] = None
+                self._idle[block] = None
+                if self._disk:
+                    self.unwritten[self._hash_of[block]] = None
+
+    def write_some(self) -> None:
+        """At most one file's worth, in the order of their release."""
+        assert self._disk
+        count = min(self._disk.file_blocks(self._name), len(self.unwritten))
+        offered = [self.unwritten.popitem(last=False)[0] for _ in range(count)]
+        self._disk.save(self._name, {key: self._block_of[key] for key in offered if key in self._block_of})
 
     def publish(self, block: int, block_hash: bytes, *, expendable: bool = False) -> None:
         """Let the prefix cache find a block that is in use."""
@@ -123,6 +143,13 @@ class BlockPool:
         self.forget([block_hash for block, block_hash in self._hash_of.items() if block >= size])
         self._free = [block for block in self._free if block < size]
         del self._ref_counts[size:]
+
+    def _load(self, blocks: Mapping[bytes, int], saved: Mapping[bytes, Saved]) -> bool:
+        """Those that the host has not `saved` are on disk."""
+        if self._host and not self._host.load({blocks[key]: found for key, found in saved.items()}):
+            return False
+        on_disk = {key: block for key, block in blocks.items() if key not in saved}
+        return not on_disk or bool(self._disk and self._disk.load(self._name, on_disk))
 
     def _share(self, block: int) -> int:
         self._idle.pop(block, None)

@@ -1,8 +1,7 @@
 """The prefix cache's second tier: blocks that have left the GPU, in a bounded amount of pinned host memory."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,8 +9,8 @@ import torch
 from torch import Tensor
 
 from tilewave.engine.kv_cache.memory import CacheMemory, Pool
-from tilewave.runtime import memory
 from tilewave.runtime.launch import power_of_two
+from tilewave.runtime.memory import unless_it_runs_out
 from tilewave.runtime.transfers import download, upload
 
 _BUNDLE_BYTES = 2**25
@@ -61,7 +60,7 @@ class HostCache:
         hashes, step = list(blocks), self.bundle_blocks(pool)
         for first in range(0, len(hashes), step):
             part = hashes[first : first + step]
-            with _unless_memory_runs_out():
+            with unless_it_runs_out():
                 rows = self._caches.read(pool, [blocks[block_hash] for block_hash in part])
                 self._add(_Bundle(pool, part, [download(piece) for piece in rows.flatten().split(_PIECE_WORDS)]))
 
@@ -70,7 +69,7 @@ class HostCache:
         by_bundle = defaultdict[_Bundle, dict[int, int]](dict)
         for block, (bundle, row) in blocks.items():
             by_bundle[bundle][block] = row
-        with _unless_memory_runs_out():
+        with unless_it_runs_out():
             for bundle, rows in by_bundle.items():
                 self._load(bundle, rows)
             return True
@@ -102,12 +101,3 @@ class HostCache:
         self._caches.write(bundle.pool, list(rows), blocks)
         if bundle in self._bundles:
             self._bundles.move_to_end(bundle)
-
-
-@contextmanager
-def _unless_memory_runs_out() -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not memory.is_exhaustion(error):
-            raise

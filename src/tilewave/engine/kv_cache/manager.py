@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from tilewave.engine.kv_cache.block_files import BlockFiles
 from tilewave.engine.kv_cache.budget import Budget
 from tilewave.engine.kv_cache.memory import CacheMemory
 from tilewave.engine.kv_cache.pools import Pools
@@ -12,11 +13,18 @@ from tilewave.runtime.memory import Elastic
 
 
 class CacheManager:
-    def __init__(self, caches: CacheMemory, budget: Budget, prefix_cache: bool, elastic: Elastic | None) -> None:
+    def __init__(
+        self,
+        caches: CacheMemory,
+        budget: Budget,
+        prefix_cache: bool,
+        elastic: Elastic | None,
+        files: BlockFiles | None = None,
+    ) -> None:
         self.most_tokens = budget.most_tokens
         self._budget = budget
         self.has_room_for_images = False
-        self.pools = Pools(caches, budget, elastic)
+        self.pools = Pools(caches, budget, elastic, files)
         self._stores: list[Store] = []  # the one that is quickest to ask goes first
         if "states" in caches.sizes:
             self._stores.append(States(self.pools["states"], caches.copy_state))

@@ -1,28 +1,34 @@
 """Moves memory to the pools that need it, within the budget."""
 
+import time
 import weakref
 from contextlib import suppress
 from functools import partial
 
 import torch
 
+from tilewave.engine.kv_cache.block_files import BlockFiles
 from tilewave.engine.kv_cache.block_pool import BlockPool
 from tilewave.engine.kv_cache.budget import Budget
+from tilewave.engine.kv_cache.disk_cache import DiskCache
 from tilewave.engine.kv_cache.host_cache import HostCache
 from tilewave.engine.kv_cache.memory import MAX_BLOCKS, CacheMemory, Pool
 from tilewave.runtime.memory import Elastic
 
 _SPARE_BYTES = 2**27  # that growing leaves, when another program has taken memory that the budget counted on
+_WRITING_SHARE = 0.05  # of the time, that may go to the disk while requests run
 
 
 class Pools:
-    def __init__(self, caches: CacheMemory, budget: Budget, elastic: Elastic | None) -> None:
+    def __init__(self, caches: CacheMemory, budget: Budget, elastic: Elastic | None, files: BlockFiles | None) -> None:
         self._elastic = elastic
         self._caches = caches
         self._budget = budget
         self.host = HostCache(caches, budget.host) if budget.host else None
+        disk = None if files is None else DiskCache(caches, files)
+        self._has_disk, self._next_write = disk is not None, 0.0
         self._pools = {  # which refer to this weakly, so that a dropped model's memory is freed at once
-            name: BlockPool(name, partial(Pools._grow, weakref.proxy(self), name), self.host if size else None)
+            name: BlockPool(name, partial(Pools._grow, weakref.proxy(self), name), self.host if size else None, disk)
             for name, size in caches.block_bytes.items()
         }
         for name, pool in self._pools.items():
@@ -31,6 +37,16 @@ class Pools:
 
     def __getitem__(self, name: Pool) -> BlockPool:
         return self._pools[name]
+
+    @property
+    def has_unwritten(self) -> bool:
+        return self._has_disk and any(pool.unwritten for pool in self._pools.values())
+
+    def write_some(self, *, is_idle: bool) -> None:
+        """Put a file of idle blocks on disk. This waits for the device, so it comes between two steps."""
+        if (started := time.perf_counter()) >= self._next_write or is_idle:
+            next(pool for pool in self._pools.values() if pool.unwritten).write_some()
+            self._next_write = started + (time.perf_counter() - started) / _WRITING_SHARE
 
     def give_back(self) -> None:
         """Shrink to what a short sequence needs. Idle prefixes go to the host tier, if there is one."""

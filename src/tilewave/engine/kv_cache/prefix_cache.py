@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from functools import lru_cache
 from hashlib import blake2b
 from itertools import takewhile
 
@@ -10,6 +11,7 @@ from tilewave.engine.kv_cache.stores import Store
 from tilewave.engine.request import Chunk, Request
 from tilewave.layers.cache import PAGE_SIZE
 from tilewave.layers.rotary import Rotary
+from tilewave.ops.rope import Rope
 
 
 class PrefixCache:
@@ -77,8 +79,12 @@ class PrefixCache:
             if span.start < end and index * PAGE_SIZE < span.end:
                 digest.update(array("q", [span.start, span.tile]).tobytes() + span.picture.digest)
         if self._rotary:
-            ropes = [
-                self._rotary.of_token(position, request.prompt_length) for position in range(index * PAGE_SIZE, end)
-            ]
-            digest.update(array("q", map(hash, ropes)))
+            for position in range(index * PAGE_SIZE, end):
+                digest.update(_digest_of(self._rotary.of_token(position, request.prompt_length)))
         return digest.digest()
+
+
+@lru_cache(2**12)
+def _digest_of(rope: Rope) -> bytes:
+    """Unlike Python's hash, it is the same in every process."""
+    return blake2b(repr(rope).encode(), digest_size=16).digest()

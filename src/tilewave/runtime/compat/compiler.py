@@ -11,11 +11,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, partial
 from hashlib import sha256
+from subprocess import CalledProcessError
 from types import CellType, FunctionType
 from typing import Any
 
 import triton
 
+from tilewave.errors import UnsupportedError
 from tilewave.runtime.compat import private_names
 from tilewave.runtime.launch import Launch, map_arguments
 from tilewave.runtime.tracing import Size
@@ -108,8 +110,23 @@ def _build_with_launcher(launch: Launch, target: Target, after: Future[Any] | No
         after.exception()
     hash_triton()
     binary = build(launch, target)
-    triton.runtime.driver.active.launcher_cls(binary.src, binary.metadata)  # Triton 3.6 runs the C compiler for this
+    with _needing_a_c_compiler():  # under Triton 3.6
+        triton.runtime.driver.active.launcher_cls(binary.src, binary.metadata)
     return binary
+
+
+@contextmanager
+def _needing_a_c_compiler() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, FileNotFoundError, CalledProcessError) as error:
+        if isinstance(error, RuntimeError) and "C compiler" not in str(error):
+            raise
+        cause = "the compiler failed" if isinstance(error, CalledProcessError) else "there is no such compiler"
+        raise UnsupportedError(
+            f"Triton builds its launcher with a C compiler and Python's headers, and {cause}; install them, as with "
+            "`sudo apt install gcc python3-dev`, or name a compiler in CC"
+        ) from None
 
 
 def _marker(identity: str) -> Any:
@@ -137,7 +154,8 @@ def _cores() -> int:
 
 @cache
 def _compilers() -> ThreadPoolExecutor:
-    triton.runtime.driver.active.get_current_target()  # the driver is made on first use, which is not thread-safe
+    with _needing_a_c_compiler():
+        triton.runtime.driver.active.get_current_target()  # the driver is made on first use, which is not thread-safe
     return ThreadPoolExecutor(_cores(), "tilewave-compiler")
 
 

@@ -28,6 +28,7 @@ empty_on_current_device = _private_or(
 )
 current_device = _private_or("_C._cuda_getDevice", torch.cuda.current_device)
 current_stream = _private_or("_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
+empty_pinned_cache = _private_or("_C._host_emptyCache", lambda: torch.accelerator.empty_host_cache())
 
 # The public route answers only when a GPU is usable, and the doctor asks when none is.
 _architectures = _private_or("_C._cuda_getArchFlags", lambda: " ".join(torch.cuda.get_arch_list()))

@@ -32,17 +32,17 @@ class Api(ABC):
     def first_events(self, usage: Usage) -> Iterable[str]:
         return ()
 
-    @abstractmethod
-    def events(self, update: Update) -> Iterable[str]: ...
+    def events(self, update: Update) -> Iterable[str]:
+        return ()
 
-    @abstractmethod
-    def last_events(self, replies: Sequence[Reply], usage: Usage) -> Iterable[str]: ...
+    def last_events(self, replies: Sequence[Reply], usage: Usage) -> Iterable[str]:
+        return ()
 
     def keep_alive(self) -> Iterable[str]:
         return [": keep-alive\n\n"]
 
-    @abstractmethod
-    def failure_events(self, error: HttpError) -> Iterable[str]: ...
+    def failure_events(self, error: HttpError) -> Iterable[str]:
+        return ()
 
 
 @dataclass(frozen=True)
