@@ -190,6 +190,9 @@ def test_an_image_reaches_the_server_and_its_refusal_is_shown(page, tmp_path):
     expect(page.locator("#attached img")).to_have_count(1)
     expect(say(page, "What is it?")).to_contain_text("this model cannot see images")
     assert page.locator("article img").evaluate("(image) => image.naturalWidth") == 8
+    for name in ("Edit", "Remove", "Send again"):
+        page.get_by_role("button", name=name).click()
+    expect(ended(page).locator(".answer")).to_have_text("Plain.")
 
 
 def test_only_the_pages_own_origin_is_let_in(tmp_path):

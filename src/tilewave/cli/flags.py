@@ -72,9 +72,9 @@ _ALL = 2**20  # layers
 class ModelFlags:
     """The model of `run` or `serve`."""
 
-    argument: Annotated[
-        str | None, Argument(metavar="[MODEL]", help=f"{_SOURCE} Or a name from `tilewave models`.")
-    ] = None
+    argument: Annotated[str | None, Argument(metavar="MODEL", help=f"{_SOURCE} Or a name from `tilewave models`.")] = (
+        None
+    )
     model: Annotated[str | None, Option(*MODEL, help="The same as MODEL.")] = None
     folder: ModelsFolder = None
 

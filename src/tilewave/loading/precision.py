@@ -3,6 +3,7 @@
 import torch
 
 from tilewave import models
+from tilewave import target as targets
 from tilewave.checkpoints.checkpoint import Checkpoint
 from tilewave.errors import InvalidValueError
 from tilewave.formats.codec import FLOAT_TYPES
@@ -10,7 +11,6 @@ from tilewave.layers.cache import float_type
 from tilewave.loading.options import LoadOptions
 from tilewave.runtime.preference import Rounding
 from tilewave.runtime.tensor_spec import FLOATS, type_name
-from tilewave.target import installed
 
 _TYPES = {name: dtype for short, dtype in FLOAT_TYPES.items() if dtype in FLOATS for name in (short, type_name(dtype))}
 
@@ -37,7 +37,7 @@ def rounding(options: LoadOptions, device: torch.device, checkpoint: Checkpoint,
         return options.activation_bits == 8
     if device.type != "cuda":
         return options.dtype is None or dtype != torch.float32
-    target = installed(device.index)
+    target = targets.installed(device.index)
     if checkpoint.fp8_activations is not None:
         return checkpoint.fp8_activations or None
     return True if target and target.rates.integer >= 4 * target.rates.matrix else None

@@ -165,11 +165,11 @@ class LocalModels:
         started, loaded = time.perf_counter(), load_with(model, self._options)
         served = Served(model.name, loaded, self._defaults)
         try:
-            parts = [f"Loaded {model.name} in {time.perf_counter() - started:.1f} s", served.summary, loaded.placement]
+            facts = filter(None, [served.summary, loaded.placement])
         except BaseException:  # its tokenizer cannot be read
             served.close()
             raise
-        _log.info(" | ".join(filter(None, parts)))
+        _log.info("Loaded %s in %.1f s | %s", model.name, time.perf_counter() - started, " | ".join(facts))
         return served
 
     async def _in_thread(self, work: Callable[[], T]) -> T:

@@ -13,8 +13,8 @@ const setting = (name) => localStorage.getItem(`tilewave.${name}`) ?? "";
 const keep = (name, value) => localStorage.setItem(`tilewave.${name}`, value);
 const newChat = () => ({ id: storage.newId(), messages: [] });
 
+const attached = new view.Attachments($("attached"), []); // for the next message
 let chat = newChat();
-let images = []; // data URLs, for the next message
 let running = null; // the AbortController of the reply under way
 
 function report(error) {
@@ -82,12 +82,13 @@ function mayDrop(first) {
   return first >= chat.messages.length || confirm("This drops the later messages of the chat.");
 }
 
+function hasContent(message) {
+  return message.content.trim() || message.images.length;
+}
+
 function edit(index) {
   const message = chat.messages[index], shown = $("messages").children[index];
-  const send = (content) => {
-    const hasContent = content.trim() || message.images.length;
-    if (hasContent && mayDrop(index + 2)) respond([...chat.messages.slice(0, index), { ...message, content }]);
-  };
+  const send = (edited) => hasContent(edited) && mayDrop(index + 2) && respond([...chat.messages.slice(0, index), edited]);
   const editor = view.editor(message, send, () => {
     editor.replaceWith(shown);
     shown.querySelector("button").focus();
@@ -161,17 +162,11 @@ async function receive(reply, messages, signal) {
 }
 
 function send() {
-  const content = $("draft").value;
-  if (running || !(content.trim() || images.length)) return;
-  respond([...chat.messages, { role: "user", content, images }]);
+  const message = { role: "user", content: $("draft").value, images: attached.urls };
+  if (running || !hasContent(message)) return;
+  respond([...chat.messages, message]);
   $("draft").value = "";
-  setImages([]);
-}
-
-function setImages(urls) {
-  images = urls;
-  const remove = (index) => view.button("Remove", () => setImages(images.toSpliced(index, 1)));
-  $("attached").replaceChildren(...images.flatMap((url, index) => [view.picture(url), remove(index)]));
+  attached.set([]);
 }
 
 function attach(files) {
@@ -181,7 +176,7 @@ function attach(files) {
       continue;
     }
     const reader = new FileReader();
-    reader.onload = () => setImages([...images, reader.result]);
+    reader.onload = () => attached.set([...attached.urls, reader.result]);
     reader.readAsDataURL(file);
   }
 }

@@ -4,11 +4,11 @@ import { copyButton, element, markdown } from "./markdown.js";
 
 const ENDINGS = { length: "The context is full.", stopped: "Stopped." };
 
-export function button(label, onclick, properties = {}) {
+function button(label, onclick, properties = {}) {
   return element("button", { type: "button", className: "quiet", onclick, ...properties }, [label]);
 }
 
-export function picture(src) {
+function picture(src) {
   return element("img", { src, alt: "An attached image" });
 }
 
@@ -18,11 +18,27 @@ export function question(message, edit) {
   return element("article", { className: "user", ariaLabel: "You" }, [...message.images.map(picture), text, footer]);
 }
 
+/** Images, as data URLs, that can still be removed. */
+export class Attachments {
+  constructor(holder, urls) {
+    this.element = holder;
+    this.set(urls);
+  }
+
+  set(urls) {
+    this.urls = urls;
+    const remove = (index) => button("Remove", () => this.set(urls.toSpliced(index, 1)));
+    this.element.replaceChildren(...urls.flatMap((url, index) => [picture(url), remove(index)]));
+  }
+}
+
 export function editor(message, send, cancel) {
   const field = element("textarea", { value: message.content, ariaLabel: "Edited message" });
-  field.onkeydown = (event) => (event.key === "Escape" ? cancel() : onEnter(event, () => send(field.value)));
-  const footer = element("footer", {}, [button("Cancel", cancel), button("Send again", () => send(field.value))]);
-  return element("article", { className: "user" }, [...message.images.map(picture), field, footer]);
+  const attached = new Attachments(element("div", { className: "attached" }), message.images);
+  const submit = () => send({ ...message, content: field.value, images: attached.urls });
+  field.onkeydown = (event) => (event.key === "Escape" ? cancel() : onEnter(event, submit));
+  const footer = element("footer", {}, [button("Cancel", cancel), button("Send again", submit)]);
+  return element("article", { className: "user" }, [attached.element, field, footer]);
 }
 
 /** Shift-Enter starts a new line, and so does Enter on a touch screen. */
