@@ -87,6 +87,9 @@ def test_what_is_refused(tmp_path):
     declare(plain, {"pooling_mode_cls_token": True})
     with pytest.raises(tw.TilewaveError, match=r"its pooling is \['cls_token'\]"):
         tw.load(plain).embed(["a"])
+    typist(plain, is_causal=False)
+    with pytest.raises(tw.TilewaveError, match="is_causal is False"):
+        tw.load(plain)
 
     embedder(tmp_path, {"pooling_mode": "lasttoken"})
     model = tw.load(tmp_path)

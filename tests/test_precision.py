@@ -29,7 +29,7 @@ FP8, INT4 = {"type": "float", "num_bits": 8}, {"type": "int", "num_bits": 4}
     ],
 )
 def test_on_each_gpu(chip, bits, asks_for_fp8, rounds, monkeypatch):
-    monkeypatch.setattr(precision, "installed", lambda _: targets.named(chip))
+    monkeypatch.setattr(targets, "installed", lambda _: targets.named(chip))
     options, checkpoint = SimpleNamespace(activation_bits=bits), SimpleNamespace(fp8_activations=asks_for_fp8)
     assert precision.rounding(options, torch.device("cuda", 0), checkpoint, torch.float16) is rounds
 

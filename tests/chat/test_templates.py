@@ -8,7 +8,7 @@ from itertools import pairwise
 import pytest
 from chats import NAMED, TEMPLATES, needs_templates, parsed, template
 
-from tilewave.chat.messages import normalized
+from tilewave.chat.messages import history_of
 from tilewave.chat.parser import Expected
 from tilewave.chat.reply import Tool
 from tilewave.errors import InvalidValueError
@@ -80,7 +80,7 @@ def test_random_arguments_come_back_exactly(name):
         tool = Tool("get-it", "", {"type": "object", "properties": properties, "$defs": definitions})
         call = {"id": "abcdefghi", "function": {"name": tool.name, "arguments": arguments}}
         chat = [{"role": "user", "content": "Question"}, {"role": "assistant", "tool_calls": [call]}]
-        whole = real.render_adapted(list(map(normalized, chat)), [described(tool)], {"add_generation_prompt": False})
+        whole = real.render_adapted(history_of(chat).turns, [described(tool)], {"add_generation_prompt": False})
         reply = re.split(END, re.sub(HEADER, "", whole.rpartition("Question")[2]))[0]
         cuts = [0, *sorted(source.sample(range(len(reply)), source.randrange(len(reply) // 2))), len(reply)]
         expected = Expected(real.family, {tool.name: tool}, streams_calls=source.random() < 0.5)
@@ -124,7 +124,7 @@ def test_a_template_keeps_every_message_or_refuses(name):
     for _ in range(25):
         messages = history(source)
         try:
-            prompt = template(name).render_adapted(list(map(normalized, messages)), source.choice([[TOOL], None]), None)
+            prompt = template(name).render_adapted(history_of(messages).turns, source.choice([[TOOL], None]), None)
         except InvalidValueError as error:
             cause = str(error)
         else:

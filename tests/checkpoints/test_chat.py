@@ -98,7 +98,8 @@ def test_a_model_with_no_tokenizer_writes_numbers(tmp_path):
 
 
 def test_chat_input_that_is_not_utf8(tmp_path):
-    code = "import io, sys; sys.stdin = io.TextIOWrapper(io.BytesIO(b'caf\\xe9'), 'utf-8'); import tilewave.__main__"
+    code = "import io, sys; sys.stdin = io.TextIOWrapper(io.BytesIO(b'caf\\xe9'), 'utf-8')"
+    code += "; from tilewave.cli import main; main()"
     result = python("-c", code, "run", "-m", reciter(tmp_path / "m.gguf", "ab", template=CONTENTS))
     assert (result.returncode, result.stderr) == (
         2,

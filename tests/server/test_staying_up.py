@@ -80,7 +80,7 @@ def test_the_files_settings_and_harmless_parameters(server, model):
     extras |= {"reasoning_effort": "high", "verbosity": "low", "mirostat": 0, "typical_p": 1.0, "mirostat_tau": 5}
     want = model.generate(HELLO["messages"], max_new_tokens=3, template_args={"enable_thinking": False})
     assert ask(server, CHAT, HELLO | extras)[1]["choices"][0]["message"]["content"] == want  # since its top_k is 1
-    assert ask(server, "/v1/embeddings", {})[0] == 404
+    assert ask(server, "/v1/rerank", {})[0] == 404
 
 
 def test_a_body_past_the_limit(server):

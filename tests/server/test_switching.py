@@ -1,5 +1,6 @@
 """A server with no model of its own."""
 
+import asyncio
 import shutil
 import signal
 import time
@@ -9,6 +10,12 @@ import openai
 import pytest
 from serving import ask, serving
 from tiny import reciter, typist
+
+from tilewave.loading import estimates
+from tilewave.loading.options import LoadOptions
+from tilewave.runtime import memory
+from tilewave.server.served import Defaults
+from tilewave.server.switching import LocalModels
 
 CONTENTS = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
@@ -87,6 +94,29 @@ def test_the_least_recently_used_goes(home):
         later = shutil.copy(home / "outside.gguf", home / "models/later.gguf")
         assert answer(server, "later") == "gh"
         later.unlink()
+
+
+def test_memory_decides_which_models_stay(home, monkeypatch):
+    """Each model claims 40 GiB of the 100, of which 10 are for a chat."""
+    free = [100 * 2**30]
+    monkeypatch.setattr(memory, "available", lambda device: free[0])
+    monkeypatch.setattr(estimates, "demand", lambda checkpoint, options: estimates.Demand(40 * 2**30, 10 * 2**30))
+    models = LocalModels(home / "models", LoadOptions(device="cpu"), Defaults({}, {}, None), 9)
+
+    async def after(name):
+        async with models.using(name):
+            return [served.name for served in models.loaded]
+
+    async def steps():
+        assert [await after(name) for name in ("a", "c", "typist")] == [["a"], ["a", "c"], ["c", "typist"]]
+        free[0] = 2**30
+        assert await after("c") == ["c"]
+        async with asyncio.timeout(60):
+            await asyncio.gather(*map(after, ["a", "c", "typist"] * 3))
+        assert len(models.loaded) == 1
+
+    asyncio.run(steps())
+    models.loaded[0].close()
 
 
 def test_a_model_is_unloaded_after_its_replies_end(home):

@@ -38,7 +38,6 @@ class Config:
         if gate:
             key = "hidden_activation" if gate == "gelu" else "hidden_act"
             checkpoint.expect(key, *_ACTIVATIONS.get(gate, ("silu", "swish")))
-        checkpoint.expect("is_causal", True)
         layers = checkpoint.size("num_hidden_layers", most=MAX_LAYERS)
         predicting = checkpoint.size("num_nextn_predict_layers", "nextn_predict_layers", default=0, most=layers - 1)
         with checkpoint.reading_settings():

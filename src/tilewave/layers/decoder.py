@@ -119,6 +119,7 @@ class Decoder:
         predicts: bool = True,
     ) -> Self:
         """Unless it `predicts`, a prediction block in its files is passed over."""
+        weights.checkpoint.expect("is_causal", True)
         (embeddings,) = weights.matrices({"model.embed_tokens.weight": config.vocab_size}, config.hidden_size)
         blocks = [
             weights.place(index, load_block(weights / "model.layers" / index, index)) for index in range(config.layers)

@@ -95,9 +95,8 @@ def available(device: torch.device) -> int | None:
 
 def release_unused(device: torch.device) -> None:
     """Hand back what the allocators keep for reuse, as after a model has been closed."""
-    if device.type not in ("cpu", "meta"):
-        getattr(torch, device.type).empty_cache()
     if device.type == "cuda":
+        torch.cuda.empty_cache()
         empty_pinned_cache()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -137,11 +137,12 @@ class LocalModels:
             return idle if (memory.available(self._device) or 0) < slot.demand.cache - runner.caches.nbytes else []
 
         async def unload_those() -> None:
-            async with self._switching:
-                while others := in_the_way():
-                    await self._unload(others[0])
+            if len(self._residents) == len(self._slots):  # a load that holds the lock may be waiting for this request
+                async with self._switching:
+                    while others := in_the_way():
+                        await self._unload(others[0])
 
-        if not self._switching.locked() and in_the_way():
+        if in_the_way():
             await asyncio.shield(unload_those())
 
     async def _unload(self, slot: _Slot) -> None:

@@ -22,7 +22,8 @@ def plan(problem: Convolution, target: Target) -> Plan:
     batch = sequences(problem.sequences, operands[0])
     sizes = (settings.unit_heads, settings.silu, channels, width, chunk, size, power_of_two(size), target.has_pdl)
     grid = (most_chunks(problem.sequences, chunk), ceil_div(channels, size))
-    resident = 3 if target.capability >= 100 else 4  # on Blackwell, the 128 registers that four leave are too few
+    is_tight = target.capability >= 100 or (target.family == "ampere" and problem.bias is not None)
+    resident = 3 if is_tight else 4  # there, the 128 registers that four leave are too few
     return Plan(
         [
             Launch(

@@ -58,12 +58,13 @@ def plan(problem: Read, target: Target) -> Plan:
     for spec in problem.down:
         results = rows(low), entries(problem.next_shares)
         arguments = streams, _weight(spec), *results, problem.epsilon, first, rank, target.has_pdl
-        settings = options(target, threads // target.wave_size, resident=3 if threads == 128 else 1)
+        is_lean = isinstance(spec, QTensorSpec) and target.capability < 100  # the others need more registers
+        settings = options(target, threads // target.wave_size, resident=1 if threads > 128 else 3 if is_lean else 2)
         launches.append(Launch("lower", lower, (spec.shape[0], tokens), arguments, settings))
         first += spec.shape[0]
     each, results = _GATES // streams.block.value, (entries(problem.written), entries(problem.out))
     gating = streams, _weight(problem.up), rows(low), *results, size, each, target.has_pdl
-    settings = options(target, 128 // target.wave_size, resident=5 if rank <= 320 else 2)
+    settings = options(target, 128 // target.wave_size, resident=5 if rank <= 320 and target.capability < 100 else 2)
     return Plan([*launches, Launch("gate", gate, (ceil_div(size, each), tokens), gating, settings)], [low, scales])
 
 
