@@ -119,7 +119,7 @@ class Repository:
 
 def gguf_models(files: Iterable[str]) -> dict[str, str]:
     """A file of each model, by its name without the ending. Drafts and vision towers are none."""
-    found = (_GGUF.fullmatch(name) for name in sorted(files) if not is_companion(name))
+    found = (_GGUF.fullmatch(name) for name in sorted(files) if not _is_companion(name))
     return {match[1]: all_shards(match[0])[0] for match in found if match}
 
 
@@ -152,13 +152,13 @@ def is_draft_of(name: str, model: str) -> bool:
 
 def tower_beside(model: str, files: list[str]) -> str | None:
     """In a folder: one with the model's name, or one with no model's name if the folder has no other model."""
-    is_alone = all(_stem(name) == _stem(model) for name in files if not is_companion(name))
+    is_alone = all(_stem(name) == _stem(model) for name in files if not _is_companion(name))
     stems = {name: re.sub(r"[-_.]?mmproj[-_.]?", "", _stem(name)) for name in files}
     own = [name for name, stem in stems.items() if stem == _stem(model)]
     return _best_tower(own) or _best_tower([name for name, stem in stems.items() if is_alone and stem in ("", "model")])
 
 
-def is_companion(name: str) -> bool:
+def _is_companion(name: str) -> bool:
     return bool(_COMPANION.search(PurePosixPath(name).name))
 
 

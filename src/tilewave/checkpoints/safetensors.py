@@ -98,7 +98,7 @@ class SafetensorsCheckpoint(Checkpoint):
             raise ModelError(f"{self.description} has no lm_head for text, and gives no embeddings: {pooling}")
         return not self.get("tie_word_embeddings")
 
-    @property
+    @cached_property
     def shards(self) -> list[str]:
         index = self.read_json("model.safetensors.index.json", required=False).get("weight_map")
         names = sorted(set(map(str, index.values()))) if isinstance(index, dict) else ["model.safetensors"]

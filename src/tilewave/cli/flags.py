@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 from typer.core import TyperCommand
 
-from tilewave.cli import driver, idle_flags
+from tilewave.cli import driver, ignored_flags
 from tilewave.cli.output import note
 from tilewave.errors import InvalidValueError, ModelError, NoSuchModelError
 
@@ -256,19 +256,19 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
 
 
 class WholeFlags(TyperCommand):
-    """Passes over llama.cpp's idle flags, and names any other that is lacking: the parser takes `-sm x` for `-s m`."""
+    """Drops the ignored flags, and names any other that the command lacks: the parser takes `-sm x` for `-s m`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        kept, idle = list[str](), idle_flags.OF_COMMANDS.get(self.name or "", {})
+        kept, ignored = list[str](), ignored_flags.OF_COMMANDS.get(self.name or "", {})
         takes_value = {
             name: not getattr(param, "is_flag", False) for param in self.params for name in param.opts if name[0] == "-"
         }
         words = iter(args)
         for word in words:
             name = word.partition("=")[0]
-            if name in idle:
-                value = word.partition("=")[2] or (next(words, "") if idle[name] else "")
-                if not re.fullmatch(idle[name], value):
+            if name in ignored:
+                value = word.partition("=")[2] or (next(words, "") if ignored[name] else "")
+                if not re.fullmatch(ignored[name], value):
                     ctx.fail(f"tilewave has no {name} {value}")
             elif name not in takes_value and re.fullmatch(r"-[A-Za-z][A-Za-z-]+", name):
                 ctx.fail(f"No such option: {name}")

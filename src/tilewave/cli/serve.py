@@ -38,7 +38,7 @@ def command(
     queue: Annotated[int, Option("--queue", min=0, help="Further requests that may wait.")] = 256,
     cache_tokens: Annotated[int | None, Option("--cache-tokens", min=1, help="A fixed size for the KV cache.")] = None,
     cache_dir: Annotated[Path | None, Option("--cache-dir", help="Keep the prefix cache in this folder too.")] = None,
-    cache_dir_size: Annotated[str, Option("--cache-dir-size", help="The most that it may take there.")] = "32G",
+    cache_dir_size: Annotated[str | None, Option("--cache-dir-size", help="Its limit there; 32G.")] = None,
     most_models: Annotated[int, Option("--models-max", min=0, help="Models in memory at once; 0 for any number.")] = 4,
     no_page: Annotated[bool, Option("--no-webui", "--no-ui", help="Serve no chat page.")] = False,
     template_file: Annotated[

@@ -56,7 +56,7 @@ def load_with(source: str | os.PathLike[str] | LocalModel, options: LoadOptions)
     runner: Runner
     planner, placement, files = None, "", None
     abilities = Abilities("it runs in transformers", "it runs in transformers")
-    if isinstance(checkpoint, SafetensorsCheckpoint) and not models.architecture(checkpoint):
+    if models.needs_transformers(checkpoint):
         runner = _in_transformers(checkpoint, device, options)
         tokenizer = checkpoint.tokenizer()
     else:
@@ -76,10 +76,8 @@ def load_with(source: str | os.PathLike[str] | LocalModel, options: LoadOptions)
     engine = Engine(
         runner, prefix_cache=options.prefix_cache, suppressed_tokens=suppressed, planner=planner, files=files
     )
-    if runner.device.type == "cuda":
-        torch.cuda.current_stream(
-            runner.device
-        ).synchronize()  # steps run on the default stream, and this may be another
+    if runner.device.type == "cuda":  # steps run on the default stream, and this may be another
+        torch.cuda.current_stream(runner.device).synchronize()
     return Model(engine, tokenizer, abilities, placement)
 
 

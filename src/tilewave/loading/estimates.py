@@ -26,7 +26,7 @@ class Demand(NamedTuple):
 
 def demand(checkpoint: Checkpoint, options: LoadOptions) -> Demand:
     """It raises for a model that tilewave would refuse."""
-    if _is_foreign(checkpoint):
+    if models.needs_transformers(checkpoint):
         return Demand(inf)
     blueprint = Blueprint.of(checkpoint, options)
     skeleton, format = blueprint.skeleton, blueprint.cache_format()
@@ -40,7 +40,7 @@ def demand(checkpoint: Checkpoint, options: LoadOptions) -> Demand:
 
 def fits(checkpoint: Checkpoint, options: LoadOptions) -> Literal["yes", "with host memory", "no"]:
     """In the memory that is free now."""
-    if _is_foreign(checkpoint):
+    if models.needs_transformers(checkpoint):
         device = options.chosen_device()
         parameters = sum(prod(info.shape) for info in checkpoint.tensors.values())
         size = parameters * activation_type(options, device, checkpoint).itemsize
@@ -54,8 +54,3 @@ def fits(checkpoint: Checkpoint, options: LoadOptions) -> Literal["yes", "with h
         if fit.placement:
             return "with host memory"
     return "yes" if (free := memory.available(device)) is None or size <= free else "no"
-
-
-def _is_foreign(checkpoint: Checkpoint) -> bool:
-    """Whether it would run in transformers."""
-    return not checkpoint.is_gguf and not models.architecture(checkpoint)

@@ -1,7 +1,7 @@
 """The architectures that tilewave runs itself. Each file builds a decoder by asking a `WeightLoader` for tensors."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from tilewave.checkpoints.checkpoint import Checkpoint
 from tilewave.checkpoints.safetensors import SafetensorsCheckpoint
@@ -103,3 +103,8 @@ def architecture(checkpoint: Checkpoint) -> Architecture | None:
         if isinstance(name, str) and name in SAFETENSORS:
             checkpoint.keep_text_part(name)
     return known(checkpoint).get(name) if isinstance(name, str) else None
+
+
+def needs_transformers(checkpoint: Checkpoint) -> TypeGuard[SafetensorsCheckpoint]:
+    """Whether it is safetensors of an architecture that is not listed here."""
+    return isinstance(checkpoint, SafetensorsCheckpoint) and not architecture(checkpoint)

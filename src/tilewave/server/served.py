@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from tilewave.engine.core import Engine
 from tilewave.model import Model, parts_of
 from tilewave.server.chats import Chats
 from tilewave.server.jobs import Jobs
@@ -24,7 +25,6 @@ class Served:
     def __init__(self, name: str, model: Model, defaults: Defaults) -> None:
         driver, requester = parts_of(model)
         self.name = name
-        self.engine = driver.engine
         self.jobs = Jobs(
             requester, Chats(requester, defaults.template_args, defaults.thinking_budget), defaults.sampling
         )
@@ -34,6 +34,10 @@ class Served:
         self._parts.enter_context(driver.in_background())
 
     @property
+    def engine(self) -> Engine:
+        return self.relay.driver.engine
+
+    @property
     def summary(self) -> str:
         tokenizer = self.jobs.tokenizer
         calls = f"{tokenizer.template.family.name} tool calls" if tokenizer.has_chat_template else "no chat template"
@@ -41,7 +45,6 @@ class Served:
         return f"{self.jobs.requester.context} tokens of context | {calls} | by default {defaults}"
 
     def close(self) -> None:
-        del self.engine
         self._parts.close()
 
 

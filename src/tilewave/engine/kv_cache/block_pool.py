@@ -31,9 +31,7 @@ class BlockPool:
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
         self.recent: list[bytes] = []  # what was published since its owner last emptied this
-        self.unwritten: OrderedDict[bytes, None] = (
-            OrderedDict()
-        )  # what has become idle since it was offered to the disk
+        self.unwritten: OrderedDict[bytes, None] = OrderedDict()  # idle blocks that are yet to be offered to the disk
 
     @property
     def size(self) -> int:

@@ -19,7 +19,7 @@ class CacheManager:
         budget: Budget,
         prefix_cache: bool,
         elastic: Elastic | None,
-        files: BlockFiles | None = None,
+        files: BlockFiles | None,
     ) -> None:
         self.most_tokens = budget.most_tokens
         self._budget = budget
