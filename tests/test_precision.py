@@ -22,7 +22,9 @@ FP8, INT4 = {"type": "float", "num_bits": 8}, {"type": "int", "num_bits": 4}
         ("sm_120", None, None, True),
         ("sm_89", 16, True, False),
         ("sm_89", None, False, None),
-        ("sm_90", None, None, None),
+        ("sm_80", None, None, None),
+        ("sm_90", None, None, "rotated"),
+        ("sm_90", None, False, None),
         ("sm_90", None, True, True),
         ("gfx1201", None, None, None),
         ("gfx1201", 8, None, True),
@@ -30,8 +32,18 @@ FP8, INT4 = {"type": "float", "num_bits": 8}, {"type": "int", "num_bits": 4}
 )
 def test_on_each_gpu(chip, bits, asks_for_fp8, rounds, monkeypatch):
     monkeypatch.setattr(targets, "installed", lambda _: targets.named(chip))
-    options, checkpoint = SimpleNamespace(activation_bits=bits), SimpleNamespace(fp8_activations=asks_for_fp8)
-    assert precision.rounding(options, torch.device("cuda", 0), checkpoint, torch.float16) is rounds
+    options, checkpoint = (
+        SimpleNamespace(activation_bits=bits),
+        SimpleNamespace(fp8_activations=asks_for_fp8),
+    )
+    assert precision.rounding(options, torch.device("cuda", 0), checkpoint, torch.float16) == rounds
+
+
+@pytest.mark.parametrize("chip", ["sm_89", "sm_90"])
+def test_float32_is_not_rounded_by_default(chip, monkeypatch):
+    monkeypatch.setattr(targets, "installed", lambda _: targets.named(chip))
+    options, checkpoint = SimpleNamespace(activation_bits=None), SimpleNamespace(fp8_activations=True)
+    assert precision.rounding(options, torch.device("cuda", 0), checkpoint, torch.float32) is None
 
 
 @pytest.mark.parametrize(

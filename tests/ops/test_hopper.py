@@ -8,6 +8,7 @@ from support import DEVICE, assert_passes
 
 from tilewave import target
 from tilewave.ops.attention.cases import AttentionCase
+from tilewave.ops.linear import cases as linear
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("_on_sm_90")]
 
@@ -35,6 +36,11 @@ VARIANTS = [
 def _on_sm_90():
     if target.architecture(DEVICE.index) != "sm_90":
         pytest.skip("needs sm_90")
+
+
+@pytest.mark.parametrize("case", list(linear.on_hopper()), ids=lambda case: case.name)
+def test_large_matmuls(case):
+    assert_passes(case, "hopper")
 
 
 def test_a_quantized_cache_past_2_to_the_32_bytes():

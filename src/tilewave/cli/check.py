@@ -40,8 +40,7 @@ def command(
             )
         chip, device, backend = emulator.emulated(target), "cpu", "triton"
     place = arguments.device(device or ("cpu" if backend == "cpu" else None))
-    on_a_cpu = place.type == "cpu" and backend in (None, "cpu")
-    listed = ggml_cases.read(cases) if cases else check.built_in(on_a_cpu=on_a_cpu)
+    listed = ggml_cases.read(cases) if cases else check.built_in(place, backend)
     backends.check_backend(backend)
     if ops is not None:
         known = list(dict.fromkeys(case.op for case in check.built_in()))

@@ -9,8 +9,8 @@ from tilewave.runtime.launch import ceil_div
 
 # Past 128 each is whole tiles of a matmul, and takes about a sixth longer than the one before.
 _TOKENS = (
-    *(1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 288, 320, 384, 512, 576, 640, 768, 896),
-    *(1024, 1152, 1280, 1440, 1536, 1792, 2048, 2304, 2560, 2816, 3072),
+    *(1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 288, 320, 384, 448, 512, 576, 640, 768, 896),
+    *(1024, 1152, 1280, 1440, 1536, 1792, 2048, 2304, 2560, 2816, 3072, 3328, 3584),
 )
 _LARGE_BUCKET = 512
 # The keys that block tables hold, short of the whole context. Attention chooses its tiles and splits by them.

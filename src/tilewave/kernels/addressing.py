@@ -64,6 +64,12 @@ def row_start(tensor: Rows, indices: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def unhoisted(index: tl.tensor, counter: tl.tensor, IS_CROWDED: tl.constexpr) -> tl.tensor:
+    """The same index. If registers are short it seems to depend on a loop's counter, so nothing made of it is kept."""
+    return index + (counter >> 30) if IS_CROWDED else index
+
+
+@triton.jit
 def elements(tensor: Rows, starts: tl.tensor, channels: tl.tensor) -> tl.tensor:
     """Pointers to [rows, channels]."""
     return starts[:, None] + channels.to(tl.int64)[None, :] * tensor.channel_stride

@@ -21,6 +21,14 @@ def prefetch(pointers: tl.tensor) -> None:
 
 
 @triton.jit
+def prefetch_gains(gains: tl.tensor, SIZE: tl.constexpr, USE_PDL: tl.constexpr) -> None:
+    """Before the wait, since a norm's weight has left the cache. If every program asked, they would block its slice."""
+    if USE_PDL and not INTERPRETED:  # noqa: SIM102 (this test is made when compiling)
+        if tl.program_id(0) == 0:
+            prefetch(gains + tl.minimum(tl.arange(0, triton.next_power_of_2(SIZE // 32 + 1)) * 32, SIZE - 1))
+
+
+@triton.jit
 def pdl_wait(USE_PDL: tl.constexpr, wait: tl.tensor = True) -> None:
     """Where launches overlap: wait for the previous kernel's results, then let the next kernel get ready."""
     if USE_PDL and not INTERPRETED:

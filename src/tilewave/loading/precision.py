@@ -32,14 +32,18 @@ def activation_type(options: LoadOptions, device: torch.device, checkpoint: Chec
 
 
 def rounding(options: LoadOptions, device: torch.device, checkpoint: Checkpoint, dtype: torch.dtype) -> Rounding:
-    """By default where that pays: on a CPU, for FP8 if the checkpoint asks, and where 8 bits are four times as fast."""
+    """By default where that pays: on a CPU, a GeForce and Hopper, and for FP8 if the checkpoint asks."""
     if options.activation_bits:
         return options.activation_bits == 8
     if device.type != "cuda":
         return options.dtype is None or dtype != torch.float32
+    if dtype == torch.float32:  # no GPU rounds that, and nor should a stage on the CPU beside it
+        return None
     target = targets.installed(device.index)
     if checkpoint.fp8_activations is not None:
         return checkpoint.fp8_activations or None
+    if target and target.family == "hopper":
+        return "rotated"
     return True if target and target.rates.integer >= 4 * target.rates.matrix else None
 
 

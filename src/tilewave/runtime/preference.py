@@ -2,12 +2,13 @@
 
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tilewave.runtime.context import setting
 
 # Whether activations may be rounded to 8 bits for quantized weights. With None, only a GPU's one-row kernel does so.
-Rounding = bool | None
+# "rotated" adds the long matmuls of Hopper's own kernel, and leaves the portable ones, which would be slower there.
+Rounding = bool | Literal["rotated"] | None
 
 
 class Preference(NamedTuple):

@@ -10,9 +10,11 @@ from typing import Literal
 import torch
 
 from tilewave.errors import TilewaveError
+from tilewave.ops.experts import cases as experts
+from tilewave.ops.linear import cases as linear
 from tilewave.runtime.backends import kernel_target
 from tilewave.runtime.dispatch import explain
-from tilewave.target import Target
+from tilewave.target import Target, architecture
 from tilewave.tools.ggml_cases import Listed
 
 _OPS = (
@@ -50,12 +52,14 @@ class Verdict:
     reason: str | None = None
 
 
-def built_in(*, on_a_cpu: bool = False) -> list[Listed]:
-    """`on_a_cpu` adds the cases that are for the `cpu` back end alone."""
+def built_in(device: torch.device | None = None, backend: str | None = None) -> list[Listed]:
+    """With the cases that are for the `cpu` or the `hopper` back end alone, if the device would use it."""
     modules = [import_module(f"tilewave.ops.{op}.cases") for op in _OPS]
     cases = [case for module in modules for case in module.conformance()]
-    if on_a_cpu:
-        cases += [case for module in modules if hasattr(module, "on_a_cpu") for case in module.on_a_cpu()]
+    if device and device.type == "cpu" and backend in (None, "cpu"):
+        cases += [*linear.on_a_cpu(), *experts.on_a_cpu()]
+    if device and device.type == "cuda" and backend in (None, "hopper") and architecture(device.index) == "sm_90":
+        cases += linear.on_hopper()
     return [Listed(f"{case.op}({case.name})", case.op, case) for case in cases]
 
 

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from tilewave.kernels.addressing import Rows, entries, row_start
 from tilewave.kernels.numbers import decode, encode
-from tilewave.kernels.overlap import pdl_pass
+from tilewave.kernels.overlap import pdl_pass, prefetch_gains
 from tilewave.kernels.quantize import store_blocks
 from tilewave.ops.cache.problem import Store, Write
 from tilewave.ops.rope.portable import (
@@ -136,6 +136,9 @@ def write(
     V_WIDTH: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
+    if q is not None:
+        prefetch_gains(q.norm, q.size, USE_PDL and q.norm_block > 0)
+    prefetch_gains(k.norm, k.size, USE_PDL and k.norm_block > 0)
     pdl_pass(USE_PDL)
     token = (tl.program_id(0),)
     slot = tl.load(row_start(slots, token))

@@ -97,7 +97,7 @@ def _mixing_gemv(problem: ExpertMatmul, target: Target, strip: tiles.Strip) -> L
 def _rounding(problem: ExpertMatmul, target: Target) -> str:
     """Its one tile must be mostly full to pay."""
     is_long = (problem.grouped_rows or problem.rows_each * 4 / 3) >= tiles.ROUNDED.rows
-    return rounding_for([problem.weight], problem.x, target) if problem.rounds and is_long else ""
+    return rounding_for([problem.weight], problem.x, target) if problem.rounds is True and is_long else ""
 
 
 def _add_rounded(plan: Plan, problem: ExpertMatmul, rounding: str, target: Target) -> None:

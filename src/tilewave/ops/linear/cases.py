@@ -15,11 +15,15 @@ from tilewave.ops.case import Random, Trial, nmse
 from tilewave.ops.linear import linear, project
 from tilewave.ops.linear.problem import Gate
 from tilewave.ops.linear.reference import reference
+from tilewave.ops.linear.tiles import ROTATED_ROWS
 from tilewave.runtime.preference import Rounding
 from tilewave.runtime.tensor_spec import type_name
 
 LIMITS = {torch.float16: 1e-6, torch.bfloat16: 1e-4, torch.float32: 1e-10}
 ROUNDED_LIMIT = 2e-4  # with activations of 8 bits, which alone cost 3e-5
+ROTATED_LIMIT = (
+    5e-4  # with both operands in 8 bits and a scale for each row, which cost 1.5e-4, and twice that through a gate
+)
 FP8_LIMIT = 2e-3  # with activations in FP8, which alone cost 7e-4, and twice that through a gate
 EPSILON = 0.25  # large enough to matter
 
@@ -53,7 +57,7 @@ class LinearCase:
                     self.fused,
                     self.second,
                     gate,
-                    {True: "8-bit", False: "16-bit"}[self.rounds] if self.rounds is not None else "",
+                    {True: "8-bit", False: "16-bit", "rotated": "rotated", None: ""}[self.rounds],
                     "planes" * self.in_planes,
                 ],
             )
@@ -79,6 +83,8 @@ class LinearCase:
             return nmse(out, reference(x, weights, bias, norm, EPSILON, gate, residual))
 
         limit = limit_for(self.format, self.dtype, self.rounds, is_one_row=self.rows == 1)
+        if self.rounds and min(self.rows, columns) > ROTATED_ROWS:
+            limit = max(limit, ROTATED_LIMIT)
         if not self.fused and self.rounds is None and not isinstance(weights[0], Tensor):
             return Trial(linear, (x, weights[0], bias), {}, error, limit)
         step = {"norm": norm, "epsilon": EPSILON, "gate": gate, "residual": residual} if self.fused else {}
@@ -139,9 +145,22 @@ def conformance() -> Iterator[LinearCase]:
         yield from (LinearCase(name, rows, dtype=torch.bfloat16) for rows in (13, 37))
     for name in ("q4_K", "q6_K", "q8_0", "q5_0", "iq4_xs", "iq2_xs", "f8_row", "f8_block"):
         yield LinearCase(name, 70, rounds=True)
+    yield from (LinearCase(name, 40, rounds=True) for name in ("f8_row", "f8_block"))
     yield LinearCase("q4_K", 140, fused="norm", second="q6_K", rounds=True, dtype=torch.bfloat16)
     yield LinearCase("q5_1", 70, inputs=96, outputs=144, fused="gated", rounds=True)
     yield LinearCase("f8_row", 140, inputs=128, outputs=144, fused="gated", rounds=True, dtype=torch.bfloat16)
+
+
+def on_hopper() -> Iterator[LinearCase]:
+    """The paths of the `hopper` back end that only large matmuls take."""
+    long = LinearCase("q4_K", 2300, 2400, 1024, rounds="rotated")
+    yield replace(long, inputs=4096, outputs=1200, fused="norm", second="q6_K")
+    yield replace(long, format="q4_0", inputs=1056, fused="gated", dtype=torch.bfloat16)
+    yield replace(long, format="q8_0", inputs=8224, rows=2100, outputs=2376)
+    yield LinearCase("q4_K", 224, 16896, 256, fused="gated")
+    for format, rows in (("f8_row", 50), ("f8_row", 100), ("f8_row", 224), ("f8_block", 50)):
+        yield LinearCase(format, rows, 16896, 512, torch.bfloat16, "gated", rounds=True)
+    yield LinearCase("f8_row", 100, 256, 16384, torch.bfloat16, "norm", rounds=True)
 
 
 def on_a_cpu() -> Iterator[LinearCase]:

@@ -34,7 +34,7 @@ def find_tile(work: Work, output: Output) -> tl.tuple:
     so that its x stays there too.
     """
     down = tl.cdiv(output.rows, work.rows)
-    if work.rows < 128:  # such a tile has all the rows, or is for float32
+    if work.rows < 128:  # such a tile is for few rows, or for float32
         return tl.program_id(0) % down * work.rows, tl.program_id(0) // down
     else:
         BAND: tl.constexpr = BAND_ROWS // work.rows

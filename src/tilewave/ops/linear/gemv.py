@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewave.kernels.addressing import row_start
+from tilewave.kernels.addressing import row_start, unhoisted
 from tilewave.kernels.dequantize import (
     Planes,
     all_ones,
@@ -402,7 +402,7 @@ def multiply(
             for tail in tl.static_range(row.tails):
                 of_tails = _add_products(of_tails, matrix.planes, loaded[GROUP + tail], grid, x[1 + tail], row.nvidia)
             for line in tl.static_range(GROUP):
-                own = tl.where(_tail_line(row) == line, of_tails, 0.0)
+                own = tl.where(unhoisted(_tail_line(row), group, row.threads == 512) == line, of_tails, 0.0)
                 sums = sums + (_add_products(own, matrix.planes, loaded[line], grid, x[0], row.nvidia),)
             loaded = _load_group(matrix.planes, row, output, pieces, group + SPAN, end, UNITS)
             slots = tl.arange(0, row.threads)[None, :] % SLOTS

@@ -1,6 +1,7 @@
 """Puts a matmul's launches in order, for both kernel back ends: the norm, the matmul, and `finish` if needed."""
 
 from collections.abc import Callable
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -37,11 +38,17 @@ def fused(
         x = add_rounding(plan, problem.x, rounding, target, problem.norm, problem.epsilon)
     else:
         x = _normed(problem, target, plan)
+    return add_matmul(plan, problem, target, tile, partial(launch, x), splits)
+
+
+def add_matmul(
+    plan: Plan, problem: Matmul, target: Target, tile: Tile, launch: Callable[[Work], Launch], splits: int
+) -> Plan:
     deferred = splits > 1 or (problem.gated and len(problem.weights) > 1)
     parts = epilogue.parts(problem, splits if deferred else 0, torch.float32)
     split_steps = ceil_div(tile.steps(problem), splits)
     sizes = map(tl.constexpr, (tile.columns, tile.rows, tile.step))
-    plan.launches.append(launch(x, Work(problem.inputs // 32, split_steps, parts, int(deferred), *sizes)))
+    plan.launches.append(launch(Work(problem.inputs // 32, split_steps, parts, int(deferred), *sizes)))
     plan.scratch.append(parts)
     if deferred:
         plan.launches.append(_finish(problem, target, parts))

@@ -9,7 +9,7 @@ from tilewave.kernels.addressing import Rows, load_floats, load_rows, row_start,
 from tilewave.kernels.blocks import load_blocks
 from tilewave.kernels.dequantize import Planes
 from tilewave.kernels.numbers import ROUNDER, decode
-from tilewave.kernels.overlap import pdl_pass, pdl_wait
+from tilewave.kernels.overlap import pdl_pass, pdl_wait, prefetch_gains
 
 
 class Rounded(NamedTuple):
@@ -56,6 +56,8 @@ def round_rows(
 ) -> None:
     """A program takes one row, whole, through the RMS norm if there is one. A NaN ends up in the scale."""
     row, units = tl.program_id(0), tl.arange(0, BLOCK // 32)
+    if norm is not None:
+        prefetch_gains(norm.base, SIZE, USE_PDL)
     pdl_pass(USE_PDL)
     values = _load_dealt(x, unravel(row + tl.arange(0, 1), leading), SIZE, BLOCK)
     if norm is not None:

@@ -8,7 +8,7 @@ Every tensor here has one element for each thread.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from tilewave.kernels.addressing import Rows, row_start
+from tilewave.kernels.addressing import Rows, row_start, unhoisted
 from tilewave.kernels.dequantize import Planes
 from tilewave.kernels.levels import levels, round_factors, scale
 from tilewave.kernels.overlap import pdl_wait
@@ -36,7 +36,8 @@ def _mma(a: gl.tuple, b: gl.tuple, sums: gl.tuple, dtype: gl.constexpr) -> gl.tu
 def _load_units(planes: Planes, thread_rows: gl.tuple, unit: gl.tensor, work: Work) -> gl.tuple:
     loaded = ()  # type: gl.tuple
     for line in gl.static_range(len(thread_rows)):
-        loaded = loaded + (load_unit(planes, (thread_rows[line],), unit, unit < work.units, True),)
+        row = unhoisted(thread_rows[line], unit, work.rows == 16 and planes.has_offset)
+        loaded = loaded + (load_unit(planes, (row,), unit, unit < work.units, True),)
     return loaded
 
 

@@ -16,7 +16,7 @@ class Place(NamedTuple):
     tile: gl.tensor  # among those of the matrix's columns
     first_line: gl.tensor  # the matrix's first row in the sources
     order: gl.tensor  # None, or the output's row for each row of x, which is negative if it has none
-    row_scales: gl.tensor  # None, or those of x in FP8
+    row_scales: gl.tensor  # None, or those of x in 8 bits
 
 
 @gluon.constexpr_function

@@ -65,22 +65,28 @@ class Strip:
 # Each table lists its tiles by their rows. A matmul takes the first that has enough, or else the last.
 _WGMMA = (Tile(64, 16, 256, 4, 4, resident=3), Tile(64, 32, 256, 4, 4, resident=2), Tile(64, 64, 256, 4, 2, resident=2))
 _WGMMA_CROWDED = Tile(64, 16, 256, 4, 3, resident=4)  # where a fourth program spares a second wave
+_WGMMA_WIDE_CODES = Tile(64, 64, 128, 4, 6, resident=2)  # for weights of a byte each, where two stages are too few
 # Past those, the arithmetic bounds a matmul. These have the microseconds of a step.
 _WGMMA_LARGE = {
     Tile(128, 128, 128, 8, 5): 0.77,
     Tile(128, 160, 128, 8, 4): 0.93,
     Tile(128, 192, 128, 8, 4): 1.08,
+    Tile(128, 224, 128, 8, 3): 1.23,
     Tile(128, 256, 128, 8, 3): 1.37,
     Tile(128, 288, 128, 8, 2): 1.6,
 }
-_WGMMA_FP8 = {
+_WGMMA_BYTES = {
+    Tile(64, 64, 256, 4, 6): 0.45,
+    Tile(128, 64, 256, 8, 4): 0.64,
     Tile(128, 128, 128, 8, 6): 0.5,
     Tile(128, 160, 128, 8, 6): 0.6,
     Tile(128, 192, 128, 8, 5): 0.66,
+    Tile(128, 224, 128, 8, 5): 0.73,
     Tile(128, 256, 128, 8, 4): 0.8,
     Tile(128, 288, 128, 8, 4): 0.9,
 }
-_WGMMA_FP8_BLOCKS = {Tile(128, 128, 128, 8, 6): 0.6}  # whose second set of sums leaves room for no more rows
+# A second set of sums leaves these room for no more rows.
+_WGMMA_BYTES_BLOCKS = {Tile(128, 64, 128, 8, 8): 0.4, Tile(128, 128, 128, 8, 6): 0.6}
 _GROUPED_WGMMA = (
     _WGMMA[0],
     Tile(64, 32, 256, 4, 3, resident=3),
@@ -94,7 +100,7 @@ _RDNA = (Tile(64, 16, 64, 4, 2, resident=4), Tile(64, 64, 64, 4, 2, resident=2),
 _STRIX = (Tile(128, 16, 64, 4, 2, resident=4), Tile(128, 32, 64, 4, 2, resident=2), Tile(128, 64, 64, 8, 2), _RDNA[2])
 _CDNA = (Tile(64, 16, 128, 4, resident=2), Tile(64, 64, 128, 4, resident=2), Tile(128, 128, 64, 8))
 _PORTABLE: dict[Family, tuple[Tile, ...]] = {
-    "hopper": (_NVIDIA[0], Tile(64, 64, 64, 4, 4, resident=3), _NVIDIA[2]),
+    "hopper": (_NVIDIA[0], Tile(64, 64, 64, 4, 3, resident=4), _NVIDIA[2]),
     "blackwell": _NVIDIA,
     "ampere": _NVIDIA,
     "geforce": _NVIDIA,
@@ -112,12 +118,23 @@ _FLOAT32 = Tile(32, 32, 32, 4, resident=2)
 # their bytes, which chips with little bandwidth cannot afford.
 UNPACK_ROWS = dict.fromkeys(["hopper", "blackwell", "ampere", "cdna1", "cdna", "cdna4"], 129)
 ROUNDED_ROWS = 64  # past these the arithmetic bounds a matmul, and so 8-bit activations pay
+FP8_ROWS = 32  # the same for Hopper's FP8, where it pays sooner that x is half as long
+ROTATED_ROWS, _ROTATED_INPUTS = 1100, 1024
+_ROTATED_BYTES = 480 * 2**20  # of scratch, which is enough for a layer of a 70B model
 SKINNY_ROWS_BESIDE_WGMMA = 8
 PLAIN_ROWS = 16  # past these, weights that are all plain go to the vendor's matmul
 
 
 def rounds(problem: Matmul) -> bool:
-    return bool(problem.rounds) and problem.rows > ROUNDED_ROWS
+    return problem.rounds is True and problem.rows > ROUNDED_ROWS
+
+
+def rotates(problem: Matmul) -> bool:
+    """Whether Hopper's 8-bit integers save more time than it takes to make both operands, which goes by their sizes."""
+    rows, columns, inputs = problem.rows, problem.columns, problem.inputs
+    pays = rows * columns >= ROTATED_ROWS * (rows + columns) and inputs >= _ROTATED_INPUTS
+    in_float16 = not _any_format(problem.weights, "exponent_scale")  # which the weights pass through
+    return pays and in_float16 and columns * inputs <= _ROTATED_BYTES
 
 
 def portable(problem: Matmul, target: Target, rounding: str) -> Choice:
@@ -169,26 +186,32 @@ def _for_weights(op: str, tile: Tile, weights: list[TensorSpec], dtype: torch.dt
     return replace(tuned(target, f"{op} {formats} {type_name(dtype)} {tile.rows} rows", tile), rows=tile.rows)
 
 
-def wgmma(problem: Matmul, target: Target, in_fp8: bool) -> Choice:
-    if problem.rows <= _WGMMA[-1].rows:
+def wgmma(problem: Matmul, target: Target, in_bytes: bool) -> Choice:
+    if problem.rows <= _WGMMA[-1].rows and not in_bytes:
         tile = _by_rows(_WGMMA, problem.rows)
+        if tile is _WGMMA[-1] and all(weight.value_bytes >= 1 for weight in problem.weights):
+            tile = _WGMMA_WIDE_CODES
         is_narrow = len(problem.weights) == 1 and _is_narrow(problem.weights)
         if tile is _WGMMA[0] and is_narrow and 3 < tile.count(problem) / target.processors <= 4:
             tile = _WGMMA_CROWDED
         return _filling(problem, tile, target.processors * (tile.resident if problem.inputs > 8192 else 2))
 
     table = _WGMMA_LARGE
-    if in_fp8:
+    if in_bytes:
         by_row = all(isinstance(weight, QTensorSpec) and weight.format.row_scale for weight in problem.weights)
-        table = _WGMMA_FP8 if by_row else _WGMMA_FP8_BLOCKS
+        table = _WGMMA_BYTES if by_row else _WGMMA_BYTES_BLOCKS
 
     def microseconds(choice: Choice) -> float:
         tile, splits = choice
         waves = ceil_div(tile.count(problem) * splits, target.processors)
-        finishing = 2 + splits * problem.rows * problem.columns / 3e5 if splits > 1 else 0
+        # In 8 bits, splits gain less than their steps suggest, since reading the weights soon bounds them.
+        finishing = (5.5 if in_bytes else 2) + splits * problem.rows * problem.columns / 3e5 if splits > 1 else 0
         return waves * (4 + table[tile] * ceil_div(tile.steps(problem), splits)) + finishing
 
-    return min((_split(problem, tile, count) for tile in table for count in range(1, MAX_SPLITS + 1)), key=microseconds)
+    usable = (tile for tile in table if tile.rows > 64 or problem.rows <= 2 * tile.rows)  # more would be bound by L2
+    return min(
+        (_split(problem, tile, count) for tile in usable for count in range(1, MAX_SPLITS + 1)), key=microseconds
+    )
 
 
 def skinny(problem: Matmul, target: Target) -> Tile | None:
@@ -219,7 +242,8 @@ def strip(inputs: int, weights: list[TensorSpec], target: Target, *, is_lean: bo
     for threads in (target.wave_size << shift for shift in range((512 // target.wave_size).bit_length())):
         tails = ceil_div(max(units - threads, 0), threads // 4)
         if tails <= (most_tails if threads <= 128 else is_lean and threads == 512):
-            return Strip(threads, tails, max((384 if tails or is_ternary else 512) // threads, 1))
+            resident_threads = 256 if is_ternary and target.family == "ampere" else 384 if tails or is_ternary else 512
+            return Strip(threads, tails, max(resident_threads // threads, 1))
     return None
 
 

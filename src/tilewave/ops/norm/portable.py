@@ -7,7 +7,7 @@ import triton.language as tl
 
 from tilewave.kernels.addressing import Rows, load_floats, row_start, rows, store_rows, unravel
 from tilewave.kernels.numbers import scaled
-from tilewave.kernels.overlap import pdl_wait
+from tilewave.kernels.overlap import pdl_wait, prefetch_gains
 from tilewave.ops.norm.problem import Norm
 from tilewave.runtime.launch import Launch, Plan, ceil_div, options, power_of_two
 from tilewave.target import Target
@@ -55,6 +55,8 @@ def norm(
 ) -> None:
     """A program takes STEP rows, whole."""
     row, channels = tl.program_id(0) * STEP + tl.arange(0, STEP), tl.arange(0, BLOCK)
+    if weight is not None:
+        prefetch_gains(weight.base, SIZE, USE_PDL)
     pdl_wait(USE_PDL)
     place, valid = unravel(row, leading), row < count
     values = load_floats(x, place, valid, channels, SIZE)

@@ -82,11 +82,22 @@ def cases() -> Iterator[tuple[str, Case]]:
         yield f"q4_K float16 {rows} rows", LinearCase("q4_K", rows, 4096, 2048)
     for format in ("q4_K", "q6_K", "q8_0", "q5_0", "mxfp4", "q2_K", "f8_row", "f8_block"):
         yield f"{format} float16 8-bit", LinearCase(format, 512, 4096, 4096, fused="norm", rounds=True)
-    for format, rows in product(("q6_K", "f8_row"), (160, 192, 288, 2048)):
+    for format, rows in product(("q6_K", "f8_row"), (160, 192, 224, 288, 2048)):
         yield (
             f"{format} bfloat16 {rows} rows",
             LinearCase(format, rows, 28672, 4096, torch.bfloat16, rounds=format == "f8_row"),
         )
+    for format, inputs in product(("q4_K", "q6_K", "q8_0"), (4096, 5120, 14336, 17408)):
+        yield (
+            f"{format} float16 8-bit {inputs} inputs",
+            LinearCase(format, 4096, 4096, inputs, fused="norm", rounds=True),
+        )
+    for format, outputs in product(("f8_row", "f8_block"), (4096, 28672)):
+        yield (
+            f"{format} bfloat16 8-bit {outputs} outputs",
+            LinearCase(format, 64, outputs, 4096, torch.bfloat16, rounds=True),
+        )
+    yield "q8_0 float16 64 rows", LinearCase("q8_0", 64, 4096, 4096)
     for format, inputs in product(("q4_K", "q6_K", "q8_0", "iq3_s"), (5120, 6144, 17408)):
         fused: Literal["", "gated"] = "gated" if inputs < 8192 else ""
         yield f"{format} float16 {inputs} inputs", LinearCase(format, 1, 4096, inputs, fused=fused)

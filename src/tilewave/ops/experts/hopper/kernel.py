@@ -32,8 +32,9 @@ def gather(
 
 @gluon.jit
 def expert_gemm_hopper(
-    x: tma.tensor_descriptor,
-    more_x: tma.tensor_descriptor,
+    x_0: tma.tensor_descriptor,
+    x_1: tma.tensor_descriptor,
+    x_2: tma.tensor_descriptor,
     low: tma.tensor_descriptor,
     high: tma.tensor_descriptor,
     matrix: Matrix,
@@ -49,11 +50,11 @@ def expert_gemm_hopper(
     down, tile = gl.program_id(0) // across, gl.program_id(0) % across
     expert = gl.load(groups.tile_experts + down)
     if expert != EMPTY:
-        exists = (expert < choices.count).to(gl.int32)
+        exists = gl.minimum(choices.count - expert, 1)
         bias = of_expert(output.bias, expert * exists)
         multiply_tile(
             matrix,
-            Sources(x, more_x, low, high),
+            Sources(x_0, x_1, x_2, low, high),
             Work(work.units, work.split_steps * exists, *work[2:]),
             Output(*output[:3], bias, output.residual, output.has_bias * exists, *output[6:]),
             Place(down * work.rows, tile, expert * exists * matrix.columns, groups.order, None),

@@ -1,6 +1,7 @@
 """The `hopper` back end of `linear`: weights are decoded in registers, straight into wgmma's left operand."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from triton.experimental.gluon import language as gl
@@ -9,6 +10,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from tilewave.ops.linear import epilogue, planning, portable, tiles
 from tilewave.ops.linear.gemm import Work
 from tilewave.ops.linear.hopper.kernel import CHUNK, gemm_hopper
+from tilewave.ops.linear.hopper.rotation import add_rotation
 from tilewave.ops.linear.problem import MOST_FUSED_WEIGHTS, Matmul
 from tilewave.runtime.launch import Launch, Plan, options
 from tilewave.runtime.tensor_spec import FP8, QTensorSpec, TensorSpec
@@ -34,18 +36,45 @@ def declines_types(x: TensorSpec, weights: list[TensorSpec], target: Target) -> 
 def plan(problem: Matmul, target: Target) -> Plan:
     if problem.rows <= tiles.SKINNY_ROWS_BESIDE_WGMMA and (tile := portable.skinny_tile(problem, target)):
         return portable.plan_skinny(problem, target, tile)
-    in_fp8 = tiles.rounds(problem) and planning.rounding_for(problem.weights, problem.x, target) == planning.FP8
+    rounding = planning.rounding_for(problem.weights, problem.x, target) if problem.rounds else ""
+    if rounding == planning.INTEGERS and tiles.rotates(problem):
+        return _plan_rotated(problem, target)
+    in_fp8 = rounding == planning.FP8 and problem.rounds is True and problem.rows > tiles.FP8_ROWS
     tile, splits = tiles.wgmma(problem, target, in_fp8)
 
-    def launch(given: Any, work: Work) -> Launch:
-        x, scales = (replace(given.codes, dtype=FP8), given.scales) if in_fp8 else (given, None)
-        sources = descriptors(x, problem.weights, tile) + [None] * 2 * (MOST_FUSED_WEIGHTS - len(problem.weights))
-        operands = (epilogue.matrices(problem), work, epilogue.output(problem), scales)
-        arguments = (*sources, *operands, stages(tile, problem.weights, x, target))
-        grid, name = (tile.count(problem), splits), "hopper_fp8_gemm" if in_fp8 else "hopper_gemm"
-        return Launch(name, gemm_hopper, grid, arguments, kernel_options(tile, target), str(tile), True)
+    def launch(x: Any, work: Work) -> Launch:
+        if in_fp8:
+            return _launch(
+                "hopper_fp8_gemm", problem, target, tile, splits, replace(x.codes, dtype=FP8), x.scales, work
+            )
+        return _launch("hopper_gemm", problem, target, tile, splits, x, None, work)
 
     return planning.fused(problem, target, tile, launch, splits, planning.FP8 if in_fp8 else "")
+
+
+def _plan_rotated(problem: Matmul, target: Target) -> Plan:
+    plan = Plan([])
+    rotated, x = add_rotation(plan, problem, target)
+    tile, splits = tiles.wgmma(rotated, target, in_bytes=True)
+    launch = partial(_launch, "hopper_int8_gemm", rotated, target, tile, splits, x.codes, x.scales)
+    return planning.add_matmul(plan, rotated, target, tile, launch, splits)
+
+
+def _launch(
+    name: str,
+    problem: Matmul,
+    target: Target,
+    tile: tiles.Tile,
+    splits: int,
+    x: TensorSpec,
+    scales: TensorSpec | None,
+    work: Work,
+) -> Launch:
+    sources = descriptors(x, problem.weights, tile) + [None] * 2 * (MOST_FUSED_WEIGHTS - len(problem.weights))
+    operands = (epilogue.matrices(problem), work, epilogue.output(problem), scales)
+    arguments = (*sources, *operands, stages(tile, problem.weights, x, target))
+    grid = (tile.count(problem), splits)
+    return Launch(name, gemm_hopper, grid, arguments, kernel_options(tile, target), str(tile), True)
 
 
 def stages(tile: tiles.Tile, weights: list[TensorSpec], x: TensorSpec, target: Target) -> int:
@@ -56,13 +85,15 @@ def stages(tile: tiles.Tile, weights: list[TensorSpec], x: TensorSpec, target: T
 
 
 def kernel_options(tile: tiles.Tile, target: Target) -> dict[str, Any]:
-    return options(target, tile.warps) | {"maxnreg": 2048 // ((tile.warps + 4) * tile.resident) // 8 * 8}
+    """The copier counts as a whole warpgroup. A program of two warpgroups can use no more than half the registers."""
+    resident = max(tile.resident, 8 // tile.warps)
+    return options(target, tile.warps) | {"maxnreg": 2048 // ((tile.warps + 4) * resident) // 8 * 8}
 
 
 def descriptors(x: TensorSpec, weights: list[TensorSpec], tile: tiles.Tile) -> list[Any]:
     """Of x for each part of a tile's rows, and then of each weight's low and high codes."""
-    first = 1 << tile.rows.bit_length() - 1
-    return [_descriptor(x, rows, CHUNK.value) if rows else None for rows in (first, tile.rows - first)] + [
+    parts = [_descriptor(x, rows, CHUNK.value) for rows in (256, 128, 64, 32, 16) if tile.rows & rows]
+    return [*parts, None, None][:3] + [
         plane and _descriptor(plane, tile.columns // 2, plane.shape[1] * tile.step // x.shape[1])
         for weight in weights
         for plane in planning.code_planes(weight)

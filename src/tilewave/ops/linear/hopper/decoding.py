@@ -96,11 +96,9 @@ def copy_chunk(words: gl.tuple, CHUNK: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def as_fp8(quads: gl.tensor) -> gl.tensor:
+def as_bytes(quads: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """As `decode_chunk`, for codes that wgmma takes as they are."""
-    return _taking_turns(
-        bytes_of(quads).permute(0, 3, 2, 1, 4, 5).reshape(quads.shape[0], 64).to(gl.float8e4nv, bitcast=True)
-    )
+    return _taking_turns(bytes_of(quads).permute(0, 3, 2, 1, 4, 5).reshape(quads.shape[0], 64).to(dtype, bitcast=True))
 
 
 @gluon.jit

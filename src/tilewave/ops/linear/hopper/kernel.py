@@ -25,7 +25,7 @@ from tilewave.ops.linear.gemm import (
     weight_rows,
 )
 from tilewave.ops.linear.hopper.decoding import (
-    as_fp8,
+    as_bytes,
     by_line,
     copy_chunk,
     decode_chunk,
@@ -50,8 +50,9 @@ class Stages(NamedTuple):
 
 
 class Sources(NamedTuple):
-    x: tma.tensor_descriptor
-    more_x: tma.tensor_descriptor  # None, or for a second part of the tile's rows, since a tensor has a power of two
+    x_0: tma.tensor_descriptor
+    x_1: tma.tensor_descriptor  # this and the next: None, or more of the tile's rows, since a tensor has a power of two
+    x_2: tma.tensor_descriptor
     low: tma.tensor_descriptor
     high: tma.tensor_descriptor  # or None
 
@@ -67,6 +68,15 @@ def _barriers(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
     for index in gl.static_range(COUNT):
         mbarrier.init(barriers.index(index), 1)
     return barriers
+
+
+@gluon.constexpr_function
+def _rows_before(rows: int, part: int) -> int:
+    """Each part is a bit of the tile's rows, from the highest."""
+    left = rows
+    for _ in range(part):
+        left -= 1 << left.bit_length() - 1
+    return rows - left
 
 
 @gluon.jit
@@ -87,7 +97,7 @@ def _copy_x(x: gl.tuple, stages: Stages, first_row: gl.tensor, work: Work, stage
     CHUNKS: gl.constexpr = work.step // CHUNK
     for chunk in gl.static_range(CHUNKS):
         for part in gl.static_range(len(x)):
-            place = [first_row + part * stages.x[0].shape[1], (step * CHUNKS + chunk) * CHUNK]
+            place = [first_row + _rows_before(work.rows, part), (step * CHUNKS + chunk) * CHUNK]
             tma_load(x[part], place, stages.full.index(stage), stages.x[part].index(stage * CHUNKS + chunk))
 
 
@@ -117,7 +127,8 @@ def _load_factors(planes: Planes, thread_rows: gl.tensor, lane: gl.tensor, work:
 
 @gluon.constexpr_function
 def _summed(rows: int, warps: int, dtype: gl.dtype) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, rows, 256 // dtype.primitive_bitwidth])
+    across = min(rows, 128) if dtype == gl.int8 else rows  # Triton has no wgmma of integers for 256
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, across, 256 // dtype.primitive_bitwidth])
 
 
 @gluon.constexpr_function
@@ -134,7 +145,9 @@ def _left(weights: gl.tensor, ROWS: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def _zeros(x: gl.shared_memory_descriptor, LINES: gl.constexpr) -> gl.tensor:
     ROWS: gl.constexpr = x.shape[1]
-    return gl.zeros([LINES, ROWS], gl.float32, _summed(ROWS, gl.num_warps(), x.dtype))
+    return gl.zeros(
+        [LINES, ROWS], gl.int32 if x.dtype == gl.int8 else gl.float32, _summed(ROWS, gl.num_warps(), x.dtype)
+    )
 
 
 @gluon.jit
@@ -179,11 +192,11 @@ def _next_stage(current: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> g
 
 @gluon.jit
 def _multiply(matrix: Matrix, planes: Planes, stages: Stages, work: Work, output: Output, place: Place) -> gl.tuple:
-    """With x in FP8, the weights have a scale for each row."""
+    """With x in 8 bits, the weights have a scale for each row."""
     CHUNKS: gl.constexpr = work.step // CHUNK
     PARTS: gl.constexpr = len(stages.x)
     dtype: gl.constexpr = stages.x[0].dtype
-    IN_FP8: gl.constexpr = dtype.primitive_bitwidth == 8
+    IN_BYTES: gl.constexpr = dtype.primitive_bitwidth == 8
     first, end = find_steps(work)
     thread_rows, lane = _find_lines(matrix, work, output, place.tile, place.first_line)
     loaded = _load_factors(planes, thread_rows, lane, work, first)
@@ -192,7 +205,7 @@ def _multiply(matrix: Matrix, planes: Planes, stages: Stages, work: Work, output
     running = ()  # type: gl.tuple
     for part in gl.static_range(PARTS):
         running = running + (warpgroup_mma_init(_zeros(stages.x[part], work.columns)),)
-    if IN_FP8:  # a wait cannot hold on to 8-bit values, so it gets their words
+    if IN_BYTES:  # a wait cannot hold on to 8-bit values, so it gets their words
         words = gl.zeros([work.columns, 4], gl.int32, by_line(work.columns, gl.num_warps(), 4, 4))
         multiplying = copy_chunk((words, words, words, words), 0)
     else:
@@ -200,7 +213,7 @@ def _multiply(matrix: Matrix, planes: Planes, stages: Stages, work: Work, output
     current, previous, phase = 0, 0, 0
     for step in range(first, end):
         factors = ()  # type: gl.tuple
-        if not IN_FP8:
+        if not IN_BYTES:
             for four in gl.static_range(len(loaded)):
                 factors = factors + (round_factors(planes, loaded[four], dtype),)
             loaded = _load_factors(planes, thread_rows, lane, work, step + 1)
@@ -208,11 +221,13 @@ def _multiply(matrix: Matrix, planes: Planes, stages: Stages, work: Work, output
         low = read_words(stages.codes[0], current, 1 if planes.entry > 0 else min(planes.low_bits, 4))
         high = read_words(stages.codes[1], current, planes.high_bits) if planes.high_bits > 0 else low
         for chunk in gl.static_range(CHUNKS):
-            if IN_FP8:
+            if IN_BYTES:
                 weights = copy_chunk(low, chunk)
             else:
                 weights = _left(decode_chunk(planes, (low, high), factors, chunk, lane, dtype), stages.x[0].shape[1])
-            running = _start(as_fp8(weights) if IN_FP8 else weights, stages, current * CHUNKS + chunk, running)
+            running = _start(
+                as_bytes(weights, dtype) if IN_BYTES else weights, stages, current * CHUNKS + chunk, running
+            )
             warpgroup_mma_wait(PARTS, (multiplying,))
             multiplying = weights
             if chunk == 0:
@@ -221,9 +236,9 @@ def _multiply(matrix: Matrix, planes: Planes, stages: Stages, work: Work, output
         current, phase = _next_stage(current, phase, stages.full.shape[0])
     done, sums = warpgroup_mma_wait(0, running + (multiplying,)), ()  # type: gl.tuple, gl.tuple
     for part in gl.static_range(PARTS):
-        if IN_FP8:
-            scaled = _times_lines(done[part], decode_factors(planes, loaded[0])[0][0])
-            sums = sums + (_times_rows(scaled, output, place, part * stages.x[0].shape[1]),)
+        if IN_BYTES:
+            scaled = _times_lines(done[part].to(gl.float32), decode_factors(planes, loaded[0])[0][0])
+            sums = sums + (_times_rows(scaled, output, place, _rows_before(work.rows, part)),)
         else:
             sums = sums + (done[part],)
     return sums
@@ -249,7 +264,11 @@ def _multiply_blocks(
         for chunk in gl.static_range(CHUNKS):
             weights, x = copy_chunk(low, chunk), stages.x[0].index(current * CHUNKS + chunk)
             running = warpgroup_mma(
-                _left(as_fp8(weights), work.rows), x.permute((1, 0)), running, use_acc=chunk > 0, is_async=True
+                _left(as_bytes(weights, x.dtype), work.rows),
+                x.permute((1, 0)),
+                running,
+                use_acc=chunk > 0,
+                is_async=True,
             )
             operands = operands + (weights,)  # type: ignore[assignment]
         products = warpgroup_mma_wait(0, (running,) + operands)[0]
@@ -265,10 +284,11 @@ def multiply_tile(
 ) -> None:
     low, high = sources.low, sources.high
     BOXES: gl.constexpr = STAGES * work.step // CHUNK
-    if sources.more_x is None:
-        x, rings = (sources.x,), (_ring(sources.x, BOXES),)  # type: gl.tuple, gl.tuple
-    else:
-        x, rings = (sources.x, sources.more_x), (_ring(sources.x, BOXES), _ring(sources.more_x, BOXES))
+    x, rings = (sources.x_0,), (_ring(sources.x_0, BOXES),)  # type: gl.tuple, gl.tuple
+    if sources.x_1 is not None:
+        x, rings = x + (sources.x_1,), rings + (_ring(sources.x_1, BOXES),)
+    if sources.x_2 is not None:
+        x, rings = x + (sources.x_2,), rings + (_ring(sources.x_2, BOXES),)
     if high is None:
         planes, codes = (low,), (_ring(low, 2 * STAGES),)
     else:
@@ -297,7 +317,7 @@ def multiply_tile(
             matrix,
             work,
             output,
-            Place(place.first_row + part * sums[0].shape[1], *place[1:]),
+            Place(place.first_row + _rows_before(work.rows, part), *place[1:]),
             in_line_order(sums[part]),
         )
 
@@ -322,8 +342,9 @@ def _multiply_if_own(
 
 @gluon.jit
 def gemm_hopper(
-    x: tma.tensor_descriptor,
-    more_x: tma.tensor_descriptor,
+    x_0: tma.tensor_descriptor,
+    x_1: tma.tensor_descriptor,
+    x_2: tma.tensor_descriptor,
     low_0: tma.tensor_descriptor,
     high_0: tma.tensor_descriptor,
     low_1: tma.tensor_descriptor,
@@ -339,13 +360,13 @@ def gemm_hopper(
     """Up to three matrices. Triton's launcher takes no descriptor within a tuple; those that are absent are None."""
     first_row, tile = find_tile(work, output)
     tile = _multiply_if_own(
-        matrices[0], Sources(x, more_x, low_0, high_0), work, output, first_row, tile, row_scales, STAGES
+        matrices[0], Sources(x_0, x_1, x_2, low_0, high_0), work, output, first_row, tile, row_scales, STAGES
     )
     if len(matrices) > 1:
         tile = _multiply_if_own(
-            matrices[1], Sources(x, more_x, low_1, high_1), work, output, first_row, tile, row_scales, STAGES
+            matrices[1], Sources(x_0, x_1, x_2, low_1, high_1), work, output, first_row, tile, row_scales, STAGES
         )
     if len(matrices) > 2:
         _multiply_if_own(
-            matrices[2], Sources(x, more_x, low_2, high_2), work, output, first_row, tile, row_scales, STAGES
+            matrices[2], Sources(x_0, x_1, x_2, low_2, high_2), work, output, first_row, tile, row_scales, STAGES
         )
