@@ -23,7 +23,7 @@ FP8, INT4 = {"type": "float", "num_bits": 8}, {"type": "int", "num_bits": 4}
         ("sm_89", 16, True, False),
         ("sm_89", None, False, None),
         ("sm_80", None, None, None),
-        ("sm_90", None, None, "rotated"),
+        ("sm_90", None, None, "auto"),
         ("sm_90", None, False, None),
         ("sm_90", None, True, True),
         ("gfx1201", None, None, None),

@@ -139,7 +139,8 @@ def test_the_cache_grows_under_running_requests(folder, model, monkeypatch):
 
 
 def test_a_long_prompt_stalls_nobody(model, monkeypatch):
-    """On a device that takes a millisecond a token."""
+    """On a device that takes a millisecond a token, with no CUDA graph to capture."""
+    monkeypatch.setattr(QueuedStep, "is_typical", property(lambda _: True, lambda *_: None), raising=False)
     monkeypatch.setattr(QueuedStep, "seconds", lambda step: step.tokens / 1000)
     monkeypatch.setattr(pacing, "STEP_SECONDS", 0.05)
     engine, sizes = engine_of(model), []

@@ -71,7 +71,7 @@ def test_which_matmuls_are_rotated(format, rows, outputs, rotates):
 
 
 def test_the_portable_kernels_keep_16_bits_beside_it():
-    trial = LinearCase("q5_0", 128, 576, 576, rounds="rotated").build(META)
+    trial = LinearCase("q5_0", 128, 576, 576, rounds="auto").build(META)
     report = tw.explain(trial.function, *trial.args, **trial.kwargs, target="sm_90")
     assert "gemm" in [launch.name for launch in report.launches]
 

@@ -43,7 +43,7 @@ def rounding(options: LoadOptions, device: torch.device, checkpoint: Checkpoint,
     if checkpoint.fp8_activations is not None:
         return checkpoint.fp8_activations or None
     if target and target.family == "hopper":
-        return "rotated"
+        return "auto"
     return True if target and target.rates.integer >= 4 * target.rates.matrix else None
 
 

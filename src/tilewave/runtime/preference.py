@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 from tilewave.runtime.context import setting
 
 # Whether activations may be rounded to 8 bits for quantized weights. With None, only a GPU's one-row kernel does so.
-# "rotated" adds the long matmuls of Hopper's own kernel, and leaves the portable ones, which would be slower there.
-Rounding = bool | Literal["rotated"] | None
+# "auto" adds the long matmuls of Hopper's own kernel, and leaves the portable ones, which would be slower there.
+Rounding = bool | Literal["auto"] | None
 
 
 class Preference(NamedTuple):

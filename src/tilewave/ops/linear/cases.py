@@ -57,7 +57,7 @@ class LinearCase:
                     self.fused,
                     self.second,
                     gate,
-                    {True: "8-bit", False: "16-bit", "rotated": "rotated", None: ""}[self.rounds],
+                    {True: "8-bit", False: "16-bit", "auto": "auto", None: ""}[self.rounds],
                     "planes" * self.in_planes,
                 ],
             )
@@ -153,7 +153,7 @@ def conformance() -> Iterator[LinearCase]:
 
 def on_hopper() -> Iterator[LinearCase]:
     """The paths of the `hopper` back end that only large matmuls take."""
-    long = LinearCase("q4_K", 2300, 2400, 1024, rounds="rotated")
+    long = LinearCase("q4_K", 2300, 2400, 1024, rounds="auto")
     yield replace(long, inputs=4096, outputs=1200, fused="norm", second="q6_K")
     yield replace(long, format="q4_0", inputs=1056, fused="gated", dtype=torch.bfloat16)
     yield replace(long, format="q8_0", inputs=8224, rows=2100, outputs=2376)

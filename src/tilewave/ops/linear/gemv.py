@@ -405,7 +405,7 @@ def multiply(
                 own = tl.where(unhoisted(_tail_line(row), group, row.threads == 512) == line, of_tails, 0.0)
                 sums = sums + (_add_products(own, matrix.planes, loaded[line], grid, x[0], row.nvidia),)
             loaded = _load_group(matrix.planes, row, output, pieces, group + SPAN, end, UNITS)
-            slots = tl.arange(0, row.threads)[None, :] % SLOTS
+            slots = unhoisted(tl.arange(0, row.threads)[None, :], group, row.threads == 256 and row.gated) % SLOTS
             kept = tl.where(slots * SPAN == group - start, _warp_sums(sums), kept)
 
         totals = tl.sum(kept.reshape(SPAN, row.threads // 32, GROUP, SLOTS), 1).permute(2, 0, 1) * factor
