@@ -274,6 +274,7 @@ def _load_group(
     for slot in tl.static_range(GROUP + row.tails):
         offset = _line_offset(row, output, slot if slot < GROUP else _tail_line(row))
         piece = pieces[0 if slot < GROUP else slot - GROUP + 1]
+        piece = piece[:3] + (unhoisted(piece[3], first, row.threads == 256 and row.gated),)
         loaded = loaded + (_load_line(planes, piece, (_first_row(row, group), offset), group < end, UNITS),)
     return loaded
 
@@ -405,7 +406,7 @@ def multiply(
                 own = tl.where(unhoisted(_tail_line(row), group, row.threads == 512) == line, of_tails, 0.0)
                 sums = sums + (_add_products(own, matrix.planes, loaded[line], grid, x[0], row.nvidia),)
             loaded = _load_group(matrix.planes, row, output, pieces, group + SPAN, end, UNITS)
-            slots = unhoisted(tl.arange(0, row.threads)[None, :], group, row.threads == 256 and row.gated) % SLOTS
+            slots = tl.arange(0, row.threads)[None, :] % SLOTS
             kept = tl.where(slots * SPAN == group - start, _warp_sums(sums), kept)
 
         totals = tl.sum(kept.reshape(SPAN, row.threads // 32, GROUP, SLOTS), 1).permute(2, 0, 1) * factor
