@@ -58,7 +58,7 @@ _PREFILL: dict[Family, Table] = {
     },
     "ampere": {
         64: (Tile(128, 64, 8, 3),),
-        128: (Tile(128, 64, 8, 2), Tile(64, 32, 8, 2)),
+        128: (Tile(128, 64, 8, 2), Tile(64, 32, 8, 2, chunk=64)),
         256: (Tile(64, 16, 8, 2), Tile(64, 32, 8, 2, chunk=64)),
         576: (Tile(32, 32, 8, 2), Tile(32, 32, 8, 2, chunk=64)),
         _FLOAT32: (Tile(64, 32, 8, chunk=32, values=128),),

@@ -403,7 +403,11 @@ def multiply(
             for tail in tl.static_range(row.tails):
                 of_tails = _add_products(of_tails, matrix.planes, loaded[GROUP + tail], grid, x[1 + tail], row.nvidia)
             for line in tl.static_range(GROUP):
-                own = tl.where(unhoisted(_tail_line(row), group, row.threads == 512) == line, of_tails, 0.0)
+                own = tl.where(
+                    unhoisted(_tail_line(row), group, row.threads == 512 and matrix.planes.high_bits > 0) == line,
+                    of_tails,
+                    0.0,
+                )
                 sums = sums + (_add_products(own, matrix.planes, loaded[line], grid, x[0], row.nvidia),)
             loaded = _load_group(matrix.planes, row, output, pieces, group + SPAN, end, UNITS)
             slots = tl.arange(0, row.threads)[None, :] % SLOTS

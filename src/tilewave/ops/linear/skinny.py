@@ -33,10 +33,11 @@ def _mma(a: gl.tuple, b: gl.tuple, sums: gl.tuple, dtype: gl.constexpr) -> gl.tu
 
 
 @gluon.jit
-def _load_units(planes: Planes, thread_rows: gl.tuple, unit: gl.tensor, work: Work) -> gl.tuple:
+def _load_units(planes: Planes, thread_rows: gl.tuple, unit: gl.tensor, work: Work, dtype: gl.constexpr) -> gl.tuple:
+    KEPT: gl.constexpr = 3 if dtype == gl.float16 else 2  # the lines whose addresses fit beside 16 rows of x
     loaded = ()  # type: gl.tuple
     for line in gl.static_range(len(thread_rows)):
-        row = unhoisted(thread_rows[line], unit, work.rows == 16 and planes.has_offset)
+        row = unhoisted(thread_rows[line], unit, work.rows == 16 and planes.groups > 0 and line >= KEPT)
         loaded = loaded + (load_unit(planes, (row,), unit, unit < work.units, True),)
     return loaded
 
@@ -133,13 +134,14 @@ def _multiply(
     USE_PDL: gl.constexpr,
 ) -> None:
     STEP: gl.constexpr = work.step // 32
+    dtype: gl.constexpr = x.base.dtype.element_ty
     thread = threads()
     line, unit = thread % 32 // 4, thread // 32 * 4 + thread % 4
     thread_rows, loaded, sums = (), (), ()  # type: gl.tuple, gl.tuple, gl.tuple
     for eight in gl.static_range(work.columns // 8):
         thread_rows = thread_rows + (weight_rows(matrix, work, output, tile, line + 8 * eight),)
     for stage in gl.static_range(STAGES):
-        loaded = loaded + (_load_units(planes, thread_rows, unit + stage * STEP, work),)
+        loaded = loaded + (_load_units(planes, thread_rows, unit + stage * STEP, work, dtype),)
     pdl_wait(USE_PDL)  # the weights are on their way while x is still being made
 
     zero = gl.zeros_like(thread).to(gl.float32)
@@ -155,8 +157,8 @@ def _multiply(
                 row = gl.minimum(line + 8 * eight, output.rows - 1)
                 starts = row_start(x, (row,)).to(gl.pointer_type(gl.int32)) + 16 * gl.minimum(current, work.units - 1)
                 x_words = x_words + (load_words(starts, None, 16, False),)
-            sums = _add_products(planes, loaded[stage], x_words, sums, x.base.dtype.element_ty)
-            coming = coming + (_load_units(planes, thread_rows, current + STAGES * STEP, work),)
+            sums = _add_products(planes, loaded[stage], x_words, sums, dtype)
+            coming = coming + (_load_units(planes, thread_rows, current + STAGES * STEP, work, dtype),)
         loaded = coming
     for eight in gl.static_range(work.rows // 8):
         _finish(matrix, work, output, tile, _total(sums, eight), 8 * eight)

@@ -242,7 +242,9 @@ def strip(inputs: int, weights: list[TensorSpec], target: Target, *, is_lean: bo
     for threads in (target.wave_size << shift for shift in range((512 // target.wave_size).bit_length())):
         tails = ceil_div(max(units - threads, 0), threads // 4)
         if tails <= (most_tails if threads <= 128 else is_lean and threads == 512):
-            resident_threads = 256 if is_ternary and target.family == "ampere" else 384 if tails or is_ternary else 512
+            resident_threads = (
+                256 if is_ternary and target.family in ("ampere", "blackwell") else 384 if tails or is_ternary else 512
+            )
             return Strip(threads, tails, max(resident_threads // threads, 1))
     return None
 

@@ -101,7 +101,8 @@ def cases() -> Iterator[tuple[str, Case]]:
     for format, inputs in product(("q4_K", "q6_K", "q8_0", "iq3_s"), (5120, 6144, 17408)):
         fused: Literal["", "gated"] = "gated" if inputs < 8192 else ""
         yield f"{format} float16 {inputs} inputs", LinearCase(format, 1, 4096, inputs, fused=fused)
-    yield from ((f"{format} float16 16 rows", LinearCase(format, 16, 28672, 4096)) for format in ("q4_K", "q6_K"))
+    for format, dtype in product(("q4_K", "q6_K"), (torch.float16, torch.bfloat16)):
+        yield f"{format} {type_name(dtype)} 16 rows", LinearCase(format, 16, 28672, 4096, dtype)
     yield "iq3_s float16 4 rows", LinearCase("iq3_s", 4, 4096, 4096)  # the costliest to decode
     yield "q4_K bfloat16 norm", LinearCase("q4_K", 1, 4096, 4096, torch.bfloat16, "norm")
     yield "q6_K float16 gated", LinearCase("q6_K", 1, 4096, 4096, torch.float16, "gated")
