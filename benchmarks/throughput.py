@@ -1,6 +1,6 @@
 """Tokens a second through `generate`, for long prompts, large batches and a full load.
 
-python benchmarks/throughput.py random:llama-3-8b:FP8
+python benchmarks/throughput.py random:llama-3-8b:FP8    # and 8 or 16 after it, for activation_bits
 """
 
 import random
@@ -9,7 +9,8 @@ import time
 
 import tilewave as tw
 
-model = tw.load(sys.argv[1], context=8448, cache_tokens=152_000, prefix_cache=False, draft=None)
+bits = int(sys.argv[2]) if sys.argv[2:] else None
+model = tw.load(sys.argv[1], activation_bits=bits, context=8448, cache_tokens=152_000, prefix_cache=False, draft=None)
 source = random.Random(0)
 
 

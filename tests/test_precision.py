@@ -11,6 +11,7 @@ from tilewave import target as targets
 from tilewave.checkpoints.quantized import fp8_activations
 from tilewave.loading import precision
 from tilewave.ops.case import nmse
+from tilewave.ops.linear.cases import LinearCase
 
 FP8, INT4 = {"type": "float", "num_bits": 8}, {"type": "int", "num_bits": 4}
 
@@ -22,11 +23,10 @@ FP8, INT4 = {"type": "float", "num_bits": 8}, {"type": "int", "num_bits": 4}
         ("sm_120", None, None, True),
         ("sm_89", 16, True, False),
         ("sm_89", None, False, None),
-        ("sm_80", None, None, None),
         ("sm_90", None, None, "auto"),
         ("sm_90", None, False, None),
         ("sm_90", None, True, True),
-        ("gfx1201", None, None, None),
+        ("gfx1201", None, None, "auto"),
         ("gfx1201", 8, None, True),
     ],
 )
@@ -52,6 +52,21 @@ def test_float32_is_not_rounded_by_default(chip, monkeypatch):
 )
 def test_what_a_checkpoint_asks_for(group, asks):
     assert fp8_activations({"quant_method": "compressed-tensors", "config_groups": {"all": group}}) is asks
+
+
+@pytest.mark.parametrize(
+    ("chip", "rows", "rounds", "kernel"),
+    [
+        ("gfx1151", 3, "auto", "gemv"),
+        ("gfx942", 4, True, "gemv"),
+        ("gfx1151", 3, None, "gemm"),
+        ("gfx1151", 5, "auto", "gemm"),
+    ],
+)
+def test_a_few_rows_are_rounded_on_amd_only_if_that_is_allowed(chip, rows, rounds, kernel):
+    pytest.importorskip("triton")
+    trial = LinearCase("q4_K", rows, 4096, 4096, rounds=rounds).build(torch.device("meta"))
+    assert tw.explain(trial.function, *trial.args, **trial.kwargs, target=chip).launches[0].name == kernel
 
 
 def test_activation_bits_on_a_cpu():

@@ -55,18 +55,20 @@ def test_products_are_those_of_the_plain_operands(kind, inputs, formats):
 
 
 @pytest.mark.parametrize(
-    ("format", "rows", "outputs", "rotates"),
+    ("format", "rows", "outputs", "rounds", "rotates"),
     [
-        ("q4_K", 2048, 28672, True),
-        ("q4_K", 1024, 28672, False),
-        ("q4_K", 8192, 1024, False),
-        ("q4_K", 2048, 151936, False),
-        ("mxfp4", 2048, 28672, False),
+        ("q4_K", 2048, 28672, "auto", True),
+        ("q4_K", 8192, 2048, "auto", False),
+        ("q4_K", 8192, 2048, True, True),
+        ("q4_K", 1024, 28672, True, False),
+        ("q4_K", 8192, 1024, True, False),
+        ("q4_K", 2048, 151936, True, False),
+        ("mxfp4", 2048, 28672, True, False),
     ],
 )
-def test_which_matmuls_are_rotated(format, rows, outputs, rotates):
+def test_which_matmuls_are_rotated(format, rows, outputs, rounds, rotates):
     x, weight = torch.empty(rows, 4096, dtype=torch.float16, device=META), random_blocks((outputs, 4096), format, META)
-    problem = check({"x": describe("x", x), "weight": describe("weight", weight)}, Settings(1, 0.0, None))
+    problem = check({"x": describe("x", x), "weight": describe("weight", weight)}, Settings(1, 0.0, None, rounds))
     assert tiles.rotates(problem) == rotates
 
 

@@ -32,7 +32,7 @@ def activation_type(options: LoadOptions, device: torch.device, checkpoint: Chec
 
 
 def rounding(options: LoadOptions, device: torch.device, checkpoint: Checkpoint, dtype: torch.dtype) -> Rounding:
-    """By default where that pays: on a CPU, a GeForce and Hopper, and for FP8 if the checkpoint asks."""
+    """By default where that pays: on a CPU, for FP8 if the checkpoint asks, and where 8 bits are four times as fast."""
     if options.activation_bits:
         return options.activation_bits == 8
     if device.type != "cuda":
@@ -42,9 +42,7 @@ def rounding(options: LoadOptions, device: torch.device, checkpoint: Checkpoint,
     target = targets.installed(device.index)
     if checkpoint.fp8_activations is not None:
         return checkpoint.fp8_activations or None
-    if target and target.family == "hopper":
-        return "auto"
-    return True if target and target.rates.integer >= 4 * target.rates.matrix else None
+    return True if target and target.rates.integer >= 4 * target.rates.matrix else "auto"
 
 
 def sixteen_bit_type(checkpoint: Checkpoint) -> torch.dtype:

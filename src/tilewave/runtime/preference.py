@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from tilewave.runtime.context import setting
 
 # Whether activations may be rounded to 8 bits for quantized weights. With None, only a GPU's one-row kernel does so.
-# "auto" adds the long matmuls of Hopper's own kernel, and leaves the portable ones, which would be slower there.
+# "auto" adds the kernels that should be faster for it: that for a few rows on AMD, and that for long matmuls on Hopper.
 Rounding = bool | Literal["auto"] | None
 
 

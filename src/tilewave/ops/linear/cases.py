@@ -141,6 +141,10 @@ def conformance() -> Iterator[LinearCase]:
     yield from (LinearCase("q4_K", 1, inputs=inputs, fused="norm") for inputs in (2304, 3072))  # one tail, and two
     yield LinearCase("q8_0", 1, inputs=1184, fused="gated")
     yield LinearCase("q4_K", 1, rounds=False)
+    yield LinearCase("q4_K", 3, fused="norm", second="q6_K", rounds="auto", dtype=torch.bfloat16)
+    yield LinearCase("q8_0", 4, inputs=1184, fused="gated", rounds="auto")
+    yield LinearCase("iq3_s", 2, rounds="auto")
+    yield LinearCase("q4_0", 4, inputs=16416, outputs=8, rounds="auto")  # with a tail
     for name in ("mxfp4", "f8_block"):
         yield from (LinearCase(name, rows, dtype=torch.bfloat16) for rows in (13, 37))
     for name in ("q4_K", "q6_K", "q8_0", "q5_0", "iq4_xs", "iq2_xs", "f8_row", "f8_block"):
@@ -153,9 +157,9 @@ def conformance() -> Iterator[LinearCase]:
 
 def on_hopper() -> Iterator[LinearCase]:
     """The paths of the `hopper` back end that only large matmuls take."""
-    long = LinearCase("q4_K", 2300, 2400, 1024, rounds="auto")
+    long = LinearCase("q4_K", 2300, 2400, 1024, rounds=True)
     yield replace(long, inputs=4096, outputs=1200, fused="norm", second="q6_K")
-    yield replace(long, format="q4_0", inputs=1056, fused="gated", dtype=torch.bfloat16)
+    yield replace(long, format="q4_0", inputs=1056, fused="gated", dtype=torch.bfloat16, rounds="auto")
     yield replace(long, format="q8_0", inputs=8224, rows=2100, outputs=2376)
     yield LinearCase("q4_K", 224, 16896, 256, fused="gated")
     for format, rows in (("f8_row", 50), ("f8_row", 100), ("f8_row", 224), ("f8_block", 50)):

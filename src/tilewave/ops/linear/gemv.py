@@ -1,4 +1,4 @@
-"""The kernel for one row, which is bound by reading the weights.
+"""The kernel for one row, which is bound by reading the weights. On AMD it takes a few rows too, one after another.
 
 Unpacking to floats cannot keep up with memory. So x is rounded to 8 bits in units of 32, as ggml does. A thread keeps
 its units of x in registers, and takes a unit of weights through eight 4-byte dot products.
@@ -52,6 +52,8 @@ class Row(NamedTuple):
     tails: tl.constexpr
     prefetches: tl.constexpr  # a program's second group into L2
     nvidia: tl.constexpr
+    count: tl.constexpr  # of the rows, which is a power of two; those that x lacks repeat its last
+    stride: tl.constexpr  # between them
 
 
 class Mixing(NamedTuple):
@@ -207,7 +209,7 @@ def _round_row(row: Row, pieces: tl.tuple, DEALT: tl.constexpr) -> tl.tuple:
                 peaks = tl.maximum(peaks, tl.abs(gained[index]))  # which drops a NaN, but the squares keep it
             values, peak, squares = gained, tl.max(peaks, 2), squares + (own / GROUP if piece > 0 else own)
         rounded = rounded + (_round_unit(row, values, peak, pieces[piece][4], DEALT),)
-    factor = 1.0
+    factor = tl.full([], 1.0, tl.float32)
     if row.normed:
         factor = tl.rsqrt(tl.sum(tl.sum(squares, 2)) / (row.units * 32) + row.epsilon)
     return rounded, factor
@@ -360,6 +362,33 @@ def _mixed_in(mixing: Mixing, row: Row, output: Output, columns: tl.tensor, insi
 
 
 @triton.jit
+def _group_sums(planes: Planes, row: Row, loaded: tl.tuple, grid: tl.tensor, x: tl.tuple, group: tl.tensor) -> tl.tuple:
+    """Each thread's products with each of a group's rows."""
+    of_tails, sums = tl.zeros([SPAN, row.threads], tl.float32), ()  # type: tl.tensor, tl.tuple
+    for tail in tl.static_range(row.tails):
+        of_tails = _add_products(of_tails, planes, loaded[GROUP + tail], grid, x[1 + tail], row.nvidia)
+    for line in tl.static_range(GROUP):
+        is_own = unhoisted(_tail_line(row), group, row.threads == 512 and planes.high_bits > 0) == line
+        sums = sums + (_add_products(tl.where(is_own, of_tails, 0.0), planes, loaded[line], grid, x[0], row.nvidia),)
+    return sums
+
+
+@triton.jit
+def _completed(
+    row: Row, output: Output, kept: tl.tensor, factor: tl.tensor, bias: tl.tensor, columns: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
+    """A run's outputs, from the sums that the warps kept."""
+    totals = tl.sum(kept.reshape(SPAN, row.threads // 32, GROUP, SLOTS), 1).permute(2, 0, 1) * factor
+    if row.gated:
+        gate, up = totals.reshape(columns.shape[0], 2).split()
+        if row.biased:
+            up += load_bias(output, output.columns + columns, inside)
+        return gated(gate + bias, up, output.gate)
+    else:
+        return totals.reshape(columns.shape[0]) + bias
+
+
+@triton.jit
 def multiply(
     matrix: Matrix,
     row: Row,
@@ -383,7 +412,13 @@ def multiply(
     if matrix.planes.entry > 0 and matrix.planes.own_bits <= SHARED_GRID_BITS and row.nvidia and not INTERPRETED:
         grid = share_grid(matrix.planes, row.threads)
     pdl_wait(USE_PDL)  # the weights are on their way while x is still being made
-    x, factor = _round_row(row, pieces, matrix.planes.entry == 0 and not matrix.planes.ternary)
+    DEALT: tl.constexpr = matrix.planes.entry == 0 and not matrix.planes.ternary
+    rounded = (_round_row(row, pieces, DEALT),) * row.count
+    if row.count > 1:
+        # No launch has a third axis. Its index keeps this a loop, or all rows' values would be in registers at once.
+        for later in range(1, row.count + tl.program_id(2)):
+            x = row.x + tl.minimum(later, output.rows - 1) * row.stride
+            rounded = rounded[1:] + (_round_row(Row(x, *row[1:]), pieces, DEALT),)
 
     WIDTH: tl.constexpr = GROUP // 2 if row.gated else GROUP  # outputs of a group
     for start in range(first, end, SLOTS * SPAN):
@@ -393,37 +428,26 @@ def multiply(
             bias = load_bias(output, columns, inside) if row.biased else 0.0
         else:
             bias = _mixed_in(mixing, row, output, columns, inside)
-        if row.residual and not row.gated:
+        IS_ADDED_EARLY: tl.constexpr = row.residual and not row.gated and row.count == 1
+        if IS_ADDED_EARLY:
             bias += load_residual(output, outputs * 0, columns, inside)
 
         # Each warp keeps its sums for a run of groups, one a lane, so warps meet only once for the run.
-        kept = tl.zeros([SPAN, row.threads], tl.float32)
+        kept = (tl.zeros([SPAN, row.threads], tl.float32),) * row.count
         for group in range(start, tl.minimum(start + SLOTS * SPAN, end), SPAN):
-            of_tails, sums = tl.zeros([SPAN, row.threads], tl.float32), ()  # type: tl.tensor, tl.tuple
-            for tail in tl.static_range(row.tails):
-                of_tails = _add_products(of_tails, matrix.planes, loaded[GROUP + tail], grid, x[1 + tail], row.nvidia)
-            for line in tl.static_range(GROUP):
-                own = tl.where(
-                    unhoisted(_tail_line(row), group, row.threads == 512 and matrix.planes.high_bits > 0) == line,
-                    of_tails,
-                    0.0,
-                )
-                sums = sums + (_add_products(own, matrix.planes, loaded[line], grid, x[0], row.nvidia),)
+            sums = [_group_sums(matrix.planes, row, loaded, grid, one[0], group) for one in rounded]
             loaded = _load_group(matrix.planes, row, output, pieces, group + SPAN, end, UNITS)
-            slots = tl.arange(0, row.threads)[None, :] % SLOTS
-            kept = tl.where(slots * SPAN == group - start, _warp_sums(sums), kept)
+            is_own, updated = tl.arange(0, row.threads)[None, :] % SLOTS * SPAN == group - start, ()  # type: tl.tensor, tl.tuple
+            for index in tl.static_range(row.count):
+                updated = updated + (tl.where(is_own, _warp_sums(sums[index]), kept[index]),)
+            kept = updated
 
-        totals = tl.sum(kept.reshape(SPAN, row.threads // 32, GROUP, SLOTS), 1).permute(2, 0, 1) * factor
-        if row.gated:
-            gate, up = totals.reshape(SLOTS * SPAN * WIDTH, 2).split()
-            if row.biased:
-                up += load_bias(output, output.columns + columns, inside)
-            values = gated(gate + bias, up, output.gate)
-        else:
-            values = totals.reshape(SLOTS * SPAN * WIDTH) + bias
-        if row.residual and row.gated:
-            values += load_residual(output, outputs * 0, columns, inside)
-        store(output, outputs * 0, columns, inside, values)
+        for index in tl.static_range(row.count):
+            values = _completed(row, output, kept[index], rounded[index][1], bias, columns, inside)
+            is_stored = inside & (index < output.rows) if index > 0 else inside
+            if row.residual and not IS_ADDED_EARLY:
+                values += load_residual(output, outputs * 0 + index, columns, is_stored)
+            store(output, outputs * 0 + index, columns, is_stored, values)
 
 
 @triton.jit

@@ -12,8 +12,8 @@ from tilewave.ops.linear.gemv import GROUP, Row, gemv
 from tilewave.ops.linear.problem import Matmul
 from tilewave.ops.linear.rounded import rounded_gemm
 from tilewave.ops.linear.skinny import skinny_gemm
-from tilewave.runtime.launch import Launch, Plan, options
-from tilewave.runtime.tensor_spec import FP8, QTensorSpec, TensorSpec, format_name
+from tilewave.runtime.launch import Launch, Plan, options, power_of_two
+from tilewave.runtime.tensor_spec import FP8, VECTOR_BYTES, QTensorSpec, TensorSpec, format_name
 from tilewave.target import Target
 
 
@@ -73,8 +73,9 @@ def one_row_strip(problem: Matmul, target: Target) -> tiles.Strip | None:
     """None unless the one-row kernel serves."""
     vectors = (problem.x, problem.norm) if problem.norm else (problem.x,)
     in_words = all(vector.aligned and vector.strides[-1] == 1 and vector.dtype.itemsize == 2 for vector in vectors)
+    takes_more = target.is_amd and problem.rounds and problem.x.vector * problem.x.dtype.itemsize == VECTOR_BYTES
     if (
-        problem.rows != 1
+        not 1 <= problem.rows <= (tiles.GEMV_ROWS_ON_AMD if takes_more else 1)
         or problem.rounds is False
         or not in_words
         or not problem.quantized
@@ -86,7 +87,9 @@ def one_row_strip(problem: Matmul, target: Target) -> tiles.Strip | None:
         contiguous = all(plane.strides[0] == plane.shape[1] for plane in weight.planes.values())
         if not contiguous or not weight.format.has_integers or weight.shape[0] % GROUP.value:
             return None
-    return tiles.strip(problem.inputs, problem.weights, target, is_lean=not problem.norm)
+    return tiles.strip(
+        problem.inputs, problem.weights, target, is_lean=not problem.norm, rows=power_of_two(problem.rows)
+    )
 
 
 def one_row(problem: Matmul, target: Target, strip: tiles.Strip, *, prefetches: bool = False) -> Row:
@@ -103,6 +106,8 @@ def one_row(problem: Matmul, target: Target, strip: tiles.Strip, *, prefetches: 
         tails=tl.constexpr(strip.tails),
         prefetches=tl.constexpr(prefetches),
         nvidia=tl.constexpr(not target.is_amd),
+        count=tl.constexpr(strip.rows),
+        stride=tl.constexpr(problem.x.strides[0] if strip.rows > 1 else 0),
     )
 
 

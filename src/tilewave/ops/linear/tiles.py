@@ -57,6 +57,7 @@ class Strip:
     threads: int
     tails: int
     resident: int
+    rows: int = 1  # of x
 
     def work(self, problem: Matmul, lines: int) -> LoopWork:
         return LoopWork(bytes=lines * problem.inputs * min(weight.value_bytes for weight in problem.weights))
@@ -122,6 +123,7 @@ FP8_ROWS = 32  # the same for Hopper's FP8, where it pays sooner that x is half 
 ROTATED_ROWS, _ROTATED_INPUTS = 1100, 1024
 _ROTATED_BYTES = 480 * 2**20  # of scratch, which is enough for a layer of a 70B model
 SKINNY_ROWS_BESIDE_WGMMA = 8
+GEMV_ROWS_ON_AMD = 4  # for which dot products take about half the instructions of decoding for a matrix instruction
 PLAIN_ROWS = 16  # past these, weights that are all plain go to the vendor's matmul
 
 
@@ -130,8 +132,13 @@ def rounds(problem: Matmul) -> bool:
 
 
 def rotates(problem: Matmul) -> bool:
-    """Whether Hopper's 8-bit integers save more time than it takes to make both operands, which goes by their sizes."""
+    """Whether Hopper's 8-bit integers save more time than it takes to make both operands, which goes by their sizes.
+
+    A matmul with more inputs than outputs, such as the down projection, gains least and adds the most error.
+    """
     rows, columns, inputs = problem.rows, problem.columns, problem.inputs
+    if inputs > columns and problem.rounds is not True:
+        return False
     pays = rows * columns >= ROTATED_ROWS * (rows + columns) and inputs >= _ROTATED_INPUTS
     in_float16 = not _any_format(problem.weights, "exponent_scale")  # which the weights pass through
     return pays and in_float16 and columns * inputs <= _ROTATED_BYTES
@@ -230,7 +237,9 @@ def skinny(problem: Matmul, target: Target) -> Tile | None:
     return Tile(32, rows, 128 * warps, warps, resident=resident)
 
 
-def strip(inputs: int, weights: list[TensorSpec], target: Target, *, is_lean: bool = False) -> Strip | None:
+def strip(
+    inputs: int, weights: list[TensorSpec], target: Target, *, is_lean: bool = False, rows: int = 1
+) -> Strip | None:
     """None if the inputs are too many to stay in registers. The wider the codes, the fewer tails fit beside them.
 
     A call `is_lean` if it has no norm, whose gains need registers too.
@@ -238,14 +247,14 @@ def strip(inputs: int, weights: list[TensorSpec], target: Target, *, is_lean: bo
     units, bits = inputs // 32, max(8 * weight.value_bytes for weight in weights)
     is_ternary = _any_format(weights, "ternary")  # whose codes are a byte each once they are loaded
     is_wide = bits > 7 or is_ternary or _any_format(weights, "table")
-    most_tails = 0 if is_wide else 2 if is_lean and _is_narrow(weights) else 1
+    most_tails = 0 if is_wide or rows > 1 else 2 if is_lean and _is_narrow(weights) else 1
     for threads in (target.wave_size << shift for shift in range((512 // target.wave_size).bit_length())):
         tails = ceil_div(max(units - threads, 0), threads // 4)
         if tails <= (most_tails if threads <= 128 else is_lean and threads == 512):
             resident_threads = (
                 256 if is_ternary and target.family in ("ampere", "blackwell") else 384 if tails or is_ternary else 512
             )
-            return Strip(threads, tails, max(resident_threads // threads, 1))
+            return Strip(threads, tails, max(resident_threads // threads, 1), rows)
     return None
 
 

@@ -76,6 +76,11 @@ def cases() -> Iterator[tuple[str, Case]]:
     for format in (format.name for format in FORMATS.values() if format.fused or format.name in ("f8_e4m3", "f16")):
         for rows in (1, 4, 32, 512):
             yield f"{format} bfloat16", LinearCase(format, rows, 4096, 4096, torch.bfloat16)
+        yield f"{format} bfloat16 few rows", LinearCase(format, 4, 4096, 4096, torch.bfloat16, "gated", rounds="auto")
+    for rows, inputs in ((2, 4096), (4, 4096), (4, 5120), (4, 14336)):
+        case = LinearCase("q4_K", rows, 4096, inputs, fused="norm", second="q6_K", rounds="auto")
+        yield f"q4_K q6_K float16 few rows {rows} x {inputs}", case
+    yield "q6_K float16 few rows 4 x 17408", LinearCase("q6_K", 4, 4096, 17408, rounds="auto")
     for rows in (1, 4, 16, 64, 128):  # as Q, K and V are in Q4_K_M
         yield f"q4_K q6_K float16 norm {rows} rows", LinearCase("q4_K", rows, 4096, 4096, fused="norm", second="q6_K")
     for rows in (1, 512):

@@ -27,7 +27,7 @@ _KINDS = {
     "scalar": r"s_|buffer_gl|global_inv",
     "arithmetic": r"",
 }
-_MULTIPLIES = re.compile(_KINDS["matrix"] + r"|v_dot4|IDP")
+_ROUNDING_DOT_PRODUCTS = 16  # at most, in the loop that rounds x and adds up its codes
 _QUARTER_RATE = re.compile(r"v_(mul_lo_u32|mul_hi_[iu]32|mad_(co_)?[iu]64)")
 _SHARED_BYTES = 128  # that a processor moves in a clock
 
@@ -38,11 +38,12 @@ def hot_loops(binary: Any, target: Target, step: LoopWork) -> list[Loop]:
     bodies = _amd_loops(binary.asm["amdgcn"]) if target.is_amd else _nvidia_loops(binary.asm["cubin"])
     waves, has_known_banks = binary.metadata.num_warps, target.name.startswith(("gfx11", "gfx12", "gfx94"))
     conflicts = banks.conflicts(binary.asm["amdgcn"], target, waves) if has_known_banks else None
-    return [
-        _estimate(body, waves, target, step, conflicts)
-        for body in bodies
-        if any(_MULTIPLIES.match(text) for text, _ in body)
-    ]
+    return [_estimate(body, waves, target, step, conflicts) for body in bodies if _multiplies(body)]
+
+
+def _multiplies(body: Body) -> bool:
+    dot_products = sum(bool(re.match(r"v_dot4|IDP", text)) for text, _ in body)
+    return dot_products > _ROUNDING_DOT_PRODUCTS or any(re.match(_KINDS["matrix"], text) for text, _ in body)
 
 
 def _amd_loops(assembly: str) -> Iterator[Body]:
