@@ -8,7 +8,8 @@ from tilewave.kernels.dequantize import Planes
 from tilewave.kernels.overlap import pdl_wait
 from tilewave.ops.experts.grouped import Choices, load_experts
 from tilewave.ops.linear.epilogue import Matrix, Output
-from tilewave.ops.linear.gemv import Mixing, Row, multiply
+from tilewave.ops.linear.gemv import Mixing, multiply
+from tilewave.ops.linear.row import Row
 
 
 @triton.jit

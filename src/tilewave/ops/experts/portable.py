@@ -12,9 +12,9 @@ from tilewave.ops.experts.grouped import grouped_gemm
 from tilewave.ops.experts.problem import ExpertMatmul
 from tilewave.ops.experts.rounded import rounded_grouped_gemm
 from tilewave.ops.linear import epilogue, tiles
-from tilewave.ops.linear.gemv import GROUP
 from tilewave.ops.linear.planning import add_rounding, rounding_for
 from tilewave.ops.linear.portable import one_row, one_row_strip
+from tilewave.ops.linear.row import GROUP
 from tilewave.runtime.launch import Launch, Plan, ceil_div, options
 from tilewave.runtime.tensor_spec import VECTOR_BYTES, QTensorSpec, TensorSpec
 from tilewave.target import Target

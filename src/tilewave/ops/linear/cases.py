@@ -21,9 +21,7 @@ from tilewave.runtime.tensor_spec import type_name
 
 LIMITS = {torch.float16: 1e-6, torch.bfloat16: 1e-4, torch.float32: 1e-10}
 ROUNDED_LIMIT = 2e-4  # with activations of 8 bits, which alone cost 3e-5
-ROTATED_LIMIT = (
-    5e-4  # with both operands in 8 bits and a scale for each row, which cost 1.5e-4, and twice that through a gate
-)
+ROTATED_LIMIT = 5e-4  # with both operands in 8 bits by the row, which costs 1.5e-4, and twice that through a gate
 FP8_LIMIT = 2e-3  # with activations in FP8, which alone cost 7e-4, and twice that through a gate
 EPSILON = 0.25  # large enough to matter
 

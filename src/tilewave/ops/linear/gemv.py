@@ -10,7 +10,7 @@ Every word and column has a tensor of its own, one element a thread. In a 2-D ti
 different layouts, and meet through shared memory.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -18,42 +18,19 @@ import triton.language as tl
 from tilewave.kernels.addressing import row_start, unhoisted
 from tilewave.kernels.dequantize import (
     Planes,
-    all_ones,
-    decode_factors,
-    lattice_quad,
-    look_up_quads,
-    look_up_word,
     share_grid,
     ternary_quad,
     ternary_word,
 )
-from tilewave.kernels.numbers import INTERPRETED, ROUNDER, decode
+from tilewave.kernels.numbers import INTERPRETED, decode
 from tilewave.kernels.overlap import pdl_wait, prefetch
+from tilewave.ops.linear.dot_products import add_products
 from tilewave.ops.linear.epilogue import Matrix, Output, gated, load_bias, load_residual, store
+from tilewave.ops.linear.row import GROUP, Row, apart, round_row
 
 SPAN = tl.constexpr(64 if INTERPRETED else 1)  # groups in one tensor; the interpreter's time goes by operations
-GROUP = tl.constexpr(4)  # rows of the weights that a program takes at once
 SLOTS = tl.constexpr(8)  # groups whose sums fill 32 lanes
 SHARED_GRID_BITS = tl.constexpr(2)  # of an index, beyond eight; larger grids would crowd programs out of shared memory
-
-
-class Row(NamedTuple):
-    """Issuing instructions nearly bounds this kernel, so each of a model's four matmuls gets its own binary."""
-
-    x: tl.tensor
-    norm: tl.tensor  # it repeats x if there is none
-    epsilon: tl.tensor
-    units: tl.constexpr  # which makes the distance between a group's rows a constant
-    normed: tl.constexpr
-    gated: tl.constexpr
-    biased: tl.constexpr
-    residual: tl.constexpr
-    threads: tl.constexpr
-    tails: tl.constexpr
-    prefetches: tl.constexpr  # a program's second group into L2
-    nvidia: tl.constexpr
-    count: tl.constexpr  # of the rows, which is a power of two; those that x lacks repeat its last
-    stride: tl.constexpr  # between them
 
 
 class Mixing(NamedTuple):
@@ -68,22 +45,8 @@ class Mixing(NamedTuple):
 
 
 @triton.jit
-def _apart(words: tl.tensor) -> tl.tuple:
-    """[rows, units, 1, 2 or 4 words] as a tensor for each word."""
-    if words.shape[2] == 1:
-        return (words.reshape(words.shape[0], words.shape[1]),)
-    elif words.shape[2] == 2:
-        return tl.split(words)
-    else:
-        even, odd = tl.split(words.reshape(words.shape[0], words.shape[1], 2, 2))
-        first, third = tl.split(even)
-        second, fourth = tl.split(odd)
-        return first, second, third, fourth
-
-
-@triton.jit
 def _load_apart(pointers: tl.tensor, mask: tl.tensor, ONCE: tl.constexpr) -> tl.tuple:
-    return _apart(tl.load(pointers, mask[:, :, None], 0, eviction_policy="evict_first" if ONCE else ""))
+    return apart(tl.load(pointers, mask[:, :, None], 0, eviction_policy="evict_first" if ONCE else ""))
 
 
 @triton.jit
@@ -94,80 +57,6 @@ def _load_words(start: tl.tensor, units: tl.tuple, mask: tl.tensor, BITS: tl.con
         return _load_apart(pointers, mask, False) + _load_apart(pointers + 4, mask, True)
     else:
         return _load_apart(pointers, mask, True)
-
-
-@triton.jit
-def _quad(words: tl.tuple, INDEX: tl.constexpr) -> tl.tensor:
-    """The bits of a quad's values, one in each byte."""
-    BITS: tl.constexpr = len(words)
-    if BITS == 8:
-        return words[INDEX]
-    else:
-        return (words[INDEX % BITS] >> (INDEX // BITS * BITS)) & (all_ones(BITS) * 0x01010101)
-
-
-@triton.jit
-def _byte(word: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
-    return (word >> (8 * INDEX)).to(tl.int8).to(tl.int32)
-
-
-@tl.core.extern
-def _amd_dot4(a: tl.tensor, b: tl.tensor, total: tl.tensor, _semantic: Any = None) -> tl.tensor:
-    """An intrinsic, not assembly: LLVM must see it to keep the pause that CDNA needs after it."""
-    symbols = {(tl.int32, tl.int32, tl.int32, tl.int1): ("llvm.amdgcn.sdot4", tl.int32)}
-    return tl.core.extern_elementwise("", "", [a, b, total, False], symbols, is_pure=True, _semantic=_semantic)
-
-
-@triton.jit
-def _dot4(a: tl.tensor, b: tl.tensor, total: tl.tensor, NVIDIA: tl.constexpr) -> tl.tensor:
-    """`total` plus the products of four signed bytes."""
-    if INTERPRETED:
-        for byte in tl.static_range(4):
-            total += _byte(a, byte) * _byte(b, byte)
-        return total
-    elif NVIDIA:
-        return tl.inline_asm_elementwise("dp4a.s32.s32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, total], tl.int32, True, 1)
-    else:
-        return _amd_dot4(a, b, total)
-
-
-@triton.jit
-def _read_unit(vector: tl.tensor, unit: tl.tensor, inside: tl.tensor) -> tl.tuple:
-    """Eight float32 tensors [1, units, 4]: of each eight values, the even ones and then the odd ones. And their peak.
-
-    That is found in the stored bits, where a NaN is highest, and the values need not all be in registers at once.
-    """
-    dtype: tl.constexpr = vector.dtype.element_ty
-    pointers = vector.to(tl.pointer_type(tl.int32)) + (unit[:, :, None] * 16 + tl.arange(0, 4)[None, None, :])
-    values, peaks = (), tl.zeros(pointers.shape, tl.int32)  # type: tl.tuple, tl.tensor
-    for eight in tl.static_range(4):
-        words = tl.load(pointers + 4 * eight, inside[:, :, None], 0)
-        peaks = tl.maximum(peaks, tl.maximum(words & 0x7FFF0000, words << 16 & 0x7FFF0000))
-        for half in tl.static_range(2):
-            values = values + (decode((words >> 16 * half).to(tl.int16).to(dtype, bitcast=True), tl.float32),)
-    return values, decode((tl.max(peaks, 2) >> 16).to(tl.int16).to(dtype, bitcast=True), tl.float32)
-
-
-@triton.jit
-def _round_unit(row: Row, values: tl.tuple, peak: tl.tensor, gain: tl.tensor, DEALT: tl.constexpr) -> tl.tuple:
-    """The quads, DEALT as in most formats or else in order; and the scale, and each 16 codes' sum."""
-    inverse = tl.where(peak > 1e-35, 127 / peak, 0.0)[:, :, None]
-    scale = peak / 127 * gain
-    quads, factors = (), (scale,)  # type: tl.tuple, tl.tuple
-    for group in tl.static_range(2):
-        codes = ()  # type: tl.tuple
-        for index in tl.static_range(4 * group, 4 * group + 4):
-            codes = codes + ((values[index] * inverse + ROUNDER).to(tl.int32, bitcast=True) & 255,)
-        if DEALT:
-            new_quads = _apart(codes[0] | codes[2] << 8 | codes[1] << 16 | codes[3] << 24)
-        else:
-            a, b = _apart(codes[0] | codes[1] << 8), _apart(codes[2] | codes[3] << 8)
-            new_quads = (a[0] | a[1] << 16, a[2] | a[3] << 16, b[0] | b[1] << 16, b[2] | b[3] << 16)
-        total = tl.zeros(peak.shape, tl.int32)
-        for index in tl.static_range(4):
-            total = _dot4(new_quads[index], tl.full(peak.shape, 0x01010101, tl.int32), total, row.nvidia)
-        quads, factors = quads + new_quads, factors + (total,)
-    return quads, factors
 
 
 @triton.jit
@@ -191,28 +80,6 @@ def _find_piece(row: Row, mixing: Mixing, PIECE: tl.constexpr) -> tl.tuple:
 @triton.jit
 def _tail_line(row: Row) -> tl.tensor:
     return tl.arange(0, row.threads)[None, :] // (row.threads // GROUP)
-
-
-@triton.jit
-def _round_row(row: Row, pieces: tl.tuple, DEALT: tl.constexpr) -> tl.tuple:
-    """Each piece's rounded units, and the norm's factor, which is left for the sums."""
-    rounded, squares = (), tl.zeros([1, row.threads, 4], tl.float32)  # type: tl.tuple, tl.tensor
-    for piece in tl.static_range(len(pieces)):
-        unit, inside = pieces[piece][0], pieces[piece][1]
-        values, peak = _read_unit(row.x, unit, inside)
-        if row.normed:
-            gains, gained = _read_unit(row.norm, unit, inside)[0], ()
-            own, peaks = tl.zeros_like(squares), tl.zeros_like(squares)
-            for index in tl.static_range(8):
-                own += values[index] * values[index]
-                gained = gained + (values[index] * gains[index],)  # type: ignore[assignment]
-                peaks = tl.maximum(peaks, tl.abs(gained[index]))  # which drops a NaN, but the squares keep it
-            values, peak, squares = gained, tl.max(peaks, 2), squares + (own / GROUP if piece > 0 else own)
-        rounded = rounded + (_round_unit(row, values, peak, pieces[piece][4], DEALT),)
-    factor = tl.full([], 1.0, tl.float32)
-    if row.normed:
-        factor = tl.rsqrt(tl.sum(tl.sum(squares, 2)) / (row.units * 32) + row.epsilon)
-    return rounded, factor
 
 
 @triton.jit
@@ -291,45 +158,6 @@ def _prefetch_group(planes: Planes, row: Row, output: Output, group: tl.tensor, 
 
 
 @triton.jit
-def quad_levels(
-    planes: Planes, loaded: tl.tuple, grid: tl.tensor, INDEX: tl.constexpr, NVIDIA: tl.constexpr
-) -> tl.tensor:
-    """A quad as signed bytes, from which the format's zero has yet to be taken."""
-    low, high, factors = loaded
-    if planes.entry > 0:
-        return lattice_quad(planes, low[INDEX * len(low) // 8], high[0], factors[1].to(tl.int32), INDEX, NVIDIA, grid)
-    elif planes.table != 0 and planes.low_bits == 4 and NVIDIA and not INTERPRETED:
-        return look_up_word(planes, low[INDEX % 4], 0)[INDEX // 4]
-    else:
-        quad = _quad(low, INDEX)
-        if planes.high_bits > 0:
-            quad |= _quad(high, INDEX) << planes.low_bits
-        if planes.table != 0:
-            quad = look_up_quads(planes, quad)
-        return quad
-
-
-@triton.jit
-def _add_products(
-    sums: tl.tensor, planes: Planes, loaded: tl.tuple, grid: tl.tensor, x: tl.tuple, NVIDIA: tl.constexpr
-) -> tl.tensor:
-    low, _, factors = loaded
-    x_quads, x_factors = x
-    scales, offsets = decode_factors(planes, factors)
-    QUADS: tl.constexpr = 8 // len(scales)  # that share a scale
-    product = -0.0
-    for group in tl.static_range(len(scales)):
-        x_sum = x_factors[1 + group] if QUADS == 4 else x_factors[1] + x_factors[2]
-        dot = tl.zeros_like(low[0]) - x_sum * planes.zero
-        for index in tl.static_range(group * QUADS, (group + 1) * QUADS):
-            dot = _dot4(quad_levels(planes, loaded, grid, index, NVIDIA), x_quads[index], dot, NVIDIA)
-        product += scales[group] * dot.to(tl.float32)
-        if planes.has_offset:
-            product += offsets[group] * x_sum.to(tl.float32)
-    return sums + product * x_factors[0]
-
-
-@triton.jit
 def _among_lanes(values: tl.tensor, COUNT: tl.constexpr, APART: tl.constexpr) -> tl.tensor:
     """Each lane gets the sum of COUNT lanes that are APART from each other."""
     by_lane = values.reshape(SPAN, values.shape[1] // (COUNT * APART), COUNT, APART)
@@ -366,10 +194,10 @@ def _group_sums(planes: Planes, row: Row, loaded: tl.tuple, grid: tl.tensor, x: 
     """Each thread's products with each of a group's rows."""
     of_tails, sums = tl.zeros([SPAN, row.threads], tl.float32), ()  # type: tl.tensor, tl.tuple
     for tail in tl.static_range(row.tails):
-        of_tails = _add_products(of_tails, planes, loaded[GROUP + tail], grid, x[1 + tail], row.nvidia)
+        of_tails = add_products(of_tails, planes, loaded[GROUP + tail], grid, x[1 + tail], row.nvidia)
     for line in tl.static_range(GROUP):
         is_own = unhoisted(_tail_line(row), group, row.threads == 512 and planes.high_bits > 0) == line
-        sums = sums + (_add_products(tl.where(is_own, of_tails, 0.0), planes, loaded[line], grid, x[0], row.nvidia),)
+        sums = sums + (add_products(tl.where(is_own, of_tails, 0.0), planes, loaded[line], grid, x[0], row.nvidia),)
     return sums
 
 
@@ -413,12 +241,12 @@ def multiply(
         grid = share_grid(matrix.planes, row.threads)
     pdl_wait(USE_PDL)  # the weights are on their way while x is still being made
     DEALT: tl.constexpr = matrix.planes.entry == 0 and not matrix.planes.ternary
-    rounded = (_round_row(row, pieces, DEALT),) * row.count
+    rounded = (round_row(row, pieces, DEALT),) * row.count
     if row.count > 1:
         # No launch has a third axis. Its index keeps this a loop, or all rows' values would be in registers at once.
         for later in range(1, row.count + tl.program_id(2)):
             x = row.x + tl.minimum(later, output.rows - 1) * row.stride
-            rounded = rounded[1:] + (_round_row(Row(x, *row[1:]), pieces, DEALT),)
+            rounded = rounded[1:] + (round_row(Row(x, *row[1:]), pieces, DEALT),)
 
     WIDTH: tl.constexpr = GROUP // 2 if row.gated else GROUP  # outputs of a group
     for start in range(first, end, SLOTS * SPAN):

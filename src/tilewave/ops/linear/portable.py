@@ -8,9 +8,10 @@ from tilewave.kernels.addressing import rows
 from tilewave.kernels.numbers import INTERPRETED
 from tilewave.ops.linear import epilogue, planning, tiles
 from tilewave.ops.linear.gemm import Work, gemm
-from tilewave.ops.linear.gemv import GROUP, Row, gemv
+from tilewave.ops.linear.gemv import gemv
 from tilewave.ops.linear.problem import Matmul
 from tilewave.ops.linear.rounded import rounded_gemm
+from tilewave.ops.linear.row import GROUP, Row
 from tilewave.ops.linear.skinny import skinny_gemm
 from tilewave.runtime.launch import Launch, Plan, options, power_of_two
 from tilewave.runtime.tensor_spec import FP8, VECTOR_BYTES, QTensorSpec, TensorSpec, format_name

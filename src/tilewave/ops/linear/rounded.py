@@ -12,9 +12,9 @@ from tilewave.kernels.numbers import ROUNDER
 from tilewave.kernels.overlap import pdl_wait
 from tilewave.kernels.pairs import bytes_of
 from tilewave.ops.linear.by_thread import load_unit, load_words, threads
+from tilewave.ops.linear.dot_products import quad_levels
 from tilewave.ops.linear.epilogue import Matrix, Output
 from tilewave.ops.linear.gemm import Work, find_steps, find_tile, weight_rows
-from tilewave.ops.linear.gemv import quad_levels
 from tilewave.ops.linear.prologue import Rounded
 from tilewave.ops.linear.tile_epilogue import Place, finish_tile
 from tilewave.runtime.compat.gluon import reinterpret

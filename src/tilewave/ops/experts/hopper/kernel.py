@@ -50,7 +50,7 @@ def expert_gemm_hopper(
     down, tile = gl.program_id(0) // across, gl.program_id(0) % across
     expert = gl.load(groups.tile_experts + down)
     if expert != EMPTY:
-        exists = gl.minimum(choices.count - expert, 1)
+        exists = gl.minimum(choices.count - expert, 1)  # 0 or 1; with a comparison, the smallest tile spills
         bias = of_expert(output.bias, expert * exists)
         multiply_tile(
             matrix,
