@@ -8,6 +8,8 @@ from support import DEVICE, assert_passes, ints, randn, zeros
 
 import tilewave as tw
 from tilewave.ops.attention.cases import AttentionCase
+from tilewave.ops.experts import project_experts
+from tilewave.ops.experts.problem import GROUPING
 from tilewave.ops.linear.cases import LinearCase
 
 FP8 = torch.float8_e4m3fn
@@ -212,3 +214,12 @@ def test_every_half_rounds_to_the_nearest_fp8_and_saturates(backend):
 def test_one_row_with_more_outputs_than_a_program_holds_at_once(fused, backend):
     outputs, inputs = (22024, 4096) if DEVICE.type == "cuda" else (4232, 32)
     assert_passes(LinearCase("q8_0", 1, outputs, inputs, fused=fused), backend)
+
+
+def test_experts_are_grouped_again_if_the_earlier_tiles_do_not_suit_the_kernel():
+    x, weight = randn(40, 64), randn(3, 8, 64)
+    experts = ints(*(token % 3 for token in range(40)))[:, None]
+    of_hopper = dict(zip(GROUPING, (ints(-1).repeat(4, 96), ints(-1).repeat(4)), strict=True))
+    out = project_experts(x, weight, experts, grouping=of_hopper, backend="triton")
+    want = torch.einsum("tk,tank->tan", x.double(), weight[experts].double())
+    torch.testing.assert_close(out, want.to(out.dtype), rtol=2e-3, atol=1e-3)

@@ -8,6 +8,7 @@ from support import DEVICE, assert_passes
 
 from tilewave import target
 from tilewave.ops.attention.cases import AttentionCase
+from tilewave.ops.experts import cases as experts
 from tilewave.ops.linear import cases as linear
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("_on_sm_90")]
@@ -38,7 +39,7 @@ def _on_sm_90():
         pytest.skip("needs sm_90")
 
 
-@pytest.mark.parametrize("case", list(linear.on_hopper()), ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [*linear.on_hopper(), *experts.on_hopper()], ids=lambda case: case.name)
 def test_large_matmuls(case):
     assert_passes(case, "hopper")
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from tilewave.layers.cache import PAGE_SIZE
 from tilewave.runtime.launch import ceil_div
 
-# Past 128 each is whole tiles of a matmul, and takes about a sixth longer than the one before.
+# Past 128 each fills the tiles of a matmul or of its experts, and takes up to a sixth longer than the one before.
 _TOKENS = (
-    *(1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 288, 320, 384, 448, 512, 576, 640, 768, 896),
+    *(1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 288, 320, 384, 448, 512, 576, 640, 704, 768, 896),
     *(1024, 1152, 1280, 1440, 1536, 1792, 2048, 2304, 2560, 2816, 3072, 3328, 3584),
 )
 _LARGE_BUCKET = 512

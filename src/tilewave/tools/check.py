@@ -59,7 +59,7 @@ def built_in(device: torch.device | None = None, backend: str | None = None) -> 
     if device and device.type == "cpu" and backend in (None, "cpu"):
         cases += [*linear.on_a_cpu(), *experts.on_a_cpu()]
     if device and device.type == "cuda" and backend in (None, "hopper") and architecture(device.index) == "sm_90":
-        cases += linear.on_hopper()
+        cases += [*linear.on_hopper(), *experts.on_hopper()]
     return [Listed(f"{case.op}({case.name})", case.op, case) for case in cases]
 
 

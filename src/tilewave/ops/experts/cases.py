@@ -121,6 +121,13 @@ def conformance() -> Iterator[ExpertCase]:
     yield ExpertCase("q4_0", 0)
 
 
+def on_hopper() -> Iterator[ExpertCase]:
+    """The `hopper` back end's tiles of 96, 160 and 192 rows, which have two parts each."""
+    for tokens in (200, 340, 420):
+        yield ExpertCase("q4_K", tokens, outputs=152, gate="silu", routing="skewed")
+        yield ExpertCase("q8_0", tokens, inputs=704, dtype=torch.bfloat16, routing="wild", own_inputs=True, mixed=True)
+
+
 def on_a_cpu() -> Iterator[ExpertCase]:
     for tokens in (1, 3, 150):
         rounded = ExpertCase("q4_K", tokens, dtype=torch.float32, rounds=True)

@@ -62,12 +62,16 @@ def tile_operands(problem: ExpertMatmul, weight: TensorSpec, groups: Groups, til
 
 
 def add_grouping(plan: Plan, problem: ExpertMatmul, tile_rows: int, target: Target) -> Groups:
-    count = problem.pairs // tile_rows + problem.count + 1
-    order = TensorSpec.new(GROUPING[0], (count, tile_rows), torch.int32)
-    tile_experts = TensorSpec.new(GROUPING[1], (count,), torch.int32)
+    """An earlier call's grouping serves if its tiles have that many rows, which another back end's may not."""
+    count, prefix = (
+        problem.pairs // tile_rows + problem.count + 1,
+        "" if problem.grouped_rows in (0, tile_rows) else "own ",
+    )
+    order = TensorSpec.new(prefix + GROUPING[0], (count, tile_rows), torch.int32)
+    tile_experts = TensorSpec.new(prefix + GROUPING[1], (count,), torch.int32)
     groups = Groups(order, tile_experts, tl.constexpr(tile_rows))
-    if not problem.grouped_rows:
-        plan.kept.extend([order, tile_experts])
+    if problem.grouped_rows != tile_rows:
+        (plan.scratch if problem.grouped_rows else plan.kept).extend([order, tile_experts])
         arguments = (choices(problem), groups, _GROUP_BLOCK, target.has_pdl)
         plan.launches.append(Launch("group", group, (problem.count + 1,), arguments, options(target, 8, resident=2)))
     return groups

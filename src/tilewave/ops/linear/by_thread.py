@@ -14,8 +14,10 @@ def _by_thread(warps: int, words: int) -> gl.BlockedLayout:
 
 
 @gluon.jit
-def load_words(starts: gl.tensor, inside: gl.tensor, COUNT: gl.constexpr, ONCE: gl.constexpr) -> gl.tuple:
-    """Each thread's run of words, as a tensor for each word."""
+def load_words(
+    starts: gl.tensor, inside: gl.tensor, COUNT: gl.constexpr, ONCE: gl.constexpr, SPREAD: gl.constexpr = 1
+) -> gl.tuple:
+    """Each thread's run of words, as a tensor for each word. Its vectors of four words lie SPREAD vectors apart."""
     WIDTH: gl.constexpr = min(COUNT, 4)
     wide: gl.constexpr = _by_thread(gl.num_warps(), WIDTH)
     pointers = gl.convert_layout(starts, gl.SliceLayout(1, wide), assert_trivial=True)[:, None]
@@ -27,7 +29,7 @@ def load_words(starts: gl.tensor, inside: gl.tensor, COUNT: gl.constexpr, ONCE: 
     words = ()  # type: gl.tuple
     for first in gl.static_range(0, COUNT, WIDTH):
         run = gl.load(
-            pointers + first, mask, 0, eviction_policy="evict_first" if ONCE and first + WIDTH == COUNT else ""
+            pointers + first * SPREAD, mask, 0, eviction_policy="evict_first" if ONCE and first + WIDTH == COUNT else ""
         )
         if WIDTH == 1:
             parts = (run.reshape(run.shape[0]),)  # type: gl.tuple

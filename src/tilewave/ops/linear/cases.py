@@ -132,6 +132,7 @@ def conformance() -> Iterator[LinearCase]:
     yield from (LinearCase("q4_K", rows, dtype=torch.float32) for rows in (3, 70))
     yield LinearCase("q8_0", 9, inputs=64, outputs=144, fused="gated")  # too few inputs to split
     yield LinearCase("q4_0", 9, inputs=64, fused="norm", second="q5_1")
+    yield LinearCase("q4_0", 16, inputs=1184, fused="norm")  # which ends within an interleaved run of four units
     yield LinearCase("q4_0", 1, fused="gated", second="q8_0")
     yield from (LinearCase("q8_0", rows, fused="gated", gate="gelu") for rows in (1, 5, 37))
     yield LinearCase("q4_0", 5, fused="gated", second="f16")

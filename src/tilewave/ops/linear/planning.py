@@ -15,7 +15,7 @@ from tilewave.ops.linear import epilogue
 from tilewave.ops.linear.eager import matmul
 from tilewave.ops.linear.gemm import Work
 from tilewave.ops.linear.problem import Matmul
-from tilewave.ops.linear.prologue import Rounded, rms_norm, round_rows, unpack
+from tilewave.ops.linear.prologue import INTERLEAVED_ROWS, Rounded, rms_norm, round_rows, unpack
 from tilewave.ops.linear.tiles import MAX_SPLITS, Tile
 from tilewave.runtime.launch import HostCall, Launch, Plan, ceil_div, options, power_of_two
 from tilewave.runtime.tensor_spec import QTensorSpec, TensorSpec
@@ -37,7 +37,7 @@ def fused(
     if rounding:
         x = add_rounding(plan, problem.x, rounding, target, problem.norm, problem.epsilon)
     else:
-        x = _normed(problem, target, plan)
+        x = add_norm(plan, problem, target)
     return add_matmul(plan, problem, target, tile, partial(launch, x), splits)
 
 
@@ -58,7 +58,7 @@ def add_matmul(
 def by_vendor(problem: Matmul, target: Target) -> Plan:
     """The vendor's matmul, on plain weights or on a bounded part of the others at a time."""
     plan = Plan([])
-    x = _normed(problem, target, plan)
+    x = add_norm(plan, problem, target)
     finishes = problem.bias or problem.gated or problem.residual
     sums = TensorSpec.new("sums", (problem.rows, problem.columns), x.dtype) if finishes else problem.out
     step = max(1, _UNPACKED_BYTES // (problem.inputs * x.dtype.itemsize))
@@ -113,13 +113,15 @@ def normed_x(problem: Matmul) -> TensorSpec:
     return TensorSpec.new("normed", problem.x.shape, problem.x.dtype) if problem.norm else problem.x
 
 
-def _normed(problem: Matmul, target: Target, plan: Plan) -> TensorSpec:
+def add_norm(plan: Plan, problem: Matmul, target: Target, *, interleaves: bool = False) -> TensorSpec:
     x = normed_x(problem)
+    if interleaves:
+        x = TensorSpec.new(x.name, (INTERLEAVED_ROWS.value, problem.inputs + -problem.inputs % 128), x.dtype)
     if problem.norm:
         block = power_of_two(problem.inputs)
         operands = (rows(problem.x), rows(problem.norm.unsqueeze(0)), rows(x), problem.epsilon)
         warps = min(max(block // 16, 128), 1024) // target.wave_size
-        arguments = (*operands, problem.inputs, block, target.has_pdl)
+        arguments = (*operands, problem.inputs, block, interleaves, target.has_pdl)
         plan.launches.append(Launch("rms_norm", rms_norm, (problem.rows,), arguments, options(target, warps)))
         plan.scratch.append(x)
     return x

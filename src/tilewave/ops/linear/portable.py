@@ -14,7 +14,7 @@ from tilewave.ops.linear.rounded import rounded_gemm
 from tilewave.ops.linear.row import GROUP, Row
 from tilewave.ops.linear.skinny import skinny_gemm
 from tilewave.runtime.launch import Launch, Plan, options, power_of_two
-from tilewave.runtime.tensor_spec import FP8, VECTOR_BYTES, QTensorSpec, TensorSpec, format_name
+from tilewave.runtime.tensor_spec import FP8, VECTOR_BYTES, QTensorSpec, format_name
 from tilewave.target import Target
 
 
@@ -55,12 +55,16 @@ def skinny_tile(problem: Matmul, target: Target) -> tiles.Tile | None:
 
 
 def plan_skinny(problem: Matmul, target: Target, tile: tiles.Tile) -> Plan:
-    def launch(x: TensorSpec, work: Work) -> Launch:
-        arguments = (epilogue.matrices(problem), rows(x), work, epilogue.output(problem), tile.stages, target.has_pdl)
+    plan, interleaves = Plan([]), tiles.interleaves(problem)
+    x = planning.add_norm(plan, problem, target, interleaves=interleaves)
+
+    def launch(work: Work) -> Launch:
+        operands = (epilogue.matrices(problem), rows(x), work, epilogue.output(problem))
+        arguments = (*operands, tile.stages, interleaves, target.has_pdl)
         settings, step = options(target, tile.warps, resident=tile.resident), tile.work(problem.weights, target)
         return Launch("skinny_gemm", skinny_gemm, (tile.count(problem),), arguments, settings, str(tile), True, step)
 
-    return planning.fused(problem, target, tile, launch, splits=1)
+    return planning.add_matmul(plan, problem, target, tile, launch, splits=1)
 
 
 def _vendor_is_faster(problem: Matmul, target: Target) -> bool:

@@ -8,8 +8,11 @@ import triton.language as tl
 from tilewave.kernels.addressing import Rows, load_floats, load_rows, row_start, store_rows, unravel
 from tilewave.kernels.blocks import load_blocks
 from tilewave.kernels.dequantize import Planes
-from tilewave.kernels.numbers import ROUNDER, decode
+from tilewave.kernels.numbers import ROUNDER, decode, encode
 from tilewave.kernels.overlap import pdl_pass, pdl_wait, prefetch_gains
+
+INTERLEAVED_ROWS = tl.constexpr(16)
+INTERLEAVED_STRIDE = tl.constexpr(4 * INTERLEAVED_ROWS.value)  # in vectors, from one of a unit's to the next
 
 
 class Rounded(NamedTuple):
@@ -22,8 +25,24 @@ class Rounded(NamedTuple):
 
 
 @triton.jit
+def interleaved(row: tl.tensor, unit: tl.tensor) -> tl.tensor:
+    """The index of a unit's first vector of eight values, in an x that is [units / 4, vectors, rows, 4 units].
+
+    A warp of `skinny_gemm` loads the same vector of four units in eight rows, and here those follow one another.
+    """
+    return ((unit & -4) * INTERLEAVED_ROWS + row) * 4 + (unit & 3)
+
+
+@triton.jit
 def rms_norm(
-    x: Rows, weight: Rows, out: Rows, epsilon: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr, USE_PDL: tl.constexpr
+    x: Rows,
+    weight: Rows,
+    out: Rows,
+    epsilon: tl.tensor,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """A program takes one row, whole."""
     row, channels = tl.program_id(0) + tl.arange(0, 1), tl.arange(0, BLOCK)
@@ -31,7 +50,14 @@ def rms_norm(
     pdl_pass(USE_PDL)
     values = decode(load_rows(x, row_start(x, (row,)), None, channels, SIZE), tl.float32)
     values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / SIZE + epsilon)
-    store_rows(out, row_start(out, (row,)), row >= 0, channels, SIZE, values * decode(gains, tl.float32))
+    values *= decode(gains, tl.float32)
+    if INTERLEAVED:
+        unit, vector = channels // 32, channels // 8 % 4
+        places = 8 * (interleaved(tl.program_id(0), unit) + vector * INTERLEAVED_STRIDE) + channels % 8
+        pointers = out.base + tl.max_contiguous(tl.multiple_of(places, 8), 8)[None, :]
+        tl.store(pointers, encode(values, out.base.dtype.element_ty), (channels < SIZE)[None, :])
+    else:
+        store_rows(out, row_start(out, (row,)), row >= 0, channels, SIZE, values)
 
 
 @triton.jit

@@ -8,13 +8,14 @@ Every tensor here has one element for each thread.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from tilewave.kernels.addressing import Rows, row_start, unhoisted
+from tilewave.kernels.addressing import Rows, row_start
 from tilewave.kernels.dequantize import Planes
 from tilewave.kernels.levels import levels, round_factors, scale
 from tilewave.kernels.overlap import pdl_wait
 from tilewave.ops.linear.by_thread import load_unit, load_words, threads
 from tilewave.ops.linear.epilogue import Matrix, Output, gated, load_bias
 from tilewave.ops.linear.gemm import Work, store_part, store_tile, weight_rows
+from tilewave.ops.linear.prologue import INTERLEAVED_STRIDE, interleaved
 
 
 @gluon.constexpr_function
@@ -33,13 +34,28 @@ def _mma(a: gl.tuple, b: gl.tuple, sums: gl.tuple, dtype: gl.constexpr) -> gl.tu
 
 
 @gluon.jit
-def _load_units(planes: Planes, thread_rows: gl.tuple, unit: gl.tensor, work: Work, dtype: gl.constexpr) -> gl.tuple:
-    KEPT: gl.constexpr = 3 if dtype == gl.float16 else 2  # the lines whose addresses fit beside 16 rows of x
+def _load_units(planes: Planes, thread_rows: gl.tuple, unit: gl.tensor, work: Work) -> gl.tuple:
     loaded = ()  # type: gl.tuple
     for line in gl.static_range(len(thread_rows)):
-        row = unhoisted(thread_rows[line], unit, work.rows == 16 and planes.groups > 0 and line >= KEPT)
-        loaded = loaded + (load_unit(planes, (row,), unit, unit < work.units, True),)
+        loaded = loaded + (load_unit(planes, (thread_rows[line],), unit, unit < work.units, True),)
     return loaded
+
+
+@gluon.jit
+def _load_x(
+    x: Rows, work: Work, output: Output, line: gl.tensor, unit: gl.tensor, INTERLEAVED: gl.constexpr
+) -> gl.tuple:
+    """For each eight rows. Past the last unit the weights are zeros, and past the last row nothing is stored."""
+    words = ()  # type: gl.tuple
+    for eight in gl.static_range(work.rows // 8):
+        if INTERLEAVED:
+            starts = x.base.to(gl.pointer_type(gl.int32)) + 4 * interleaved(line, gl.minimum(unit, work.units - 1))
+            words = words + (load_words(starts + 4 * interleaved(8 * eight, 0), None, 16, False, INTERLEAVED_STRIDE),)
+        else:
+            row = gl.minimum(line + 8 * eight, output.rows - 1)
+            starts = row_start(x, (row,)).to(gl.pointer_type(gl.int32)) + 16 * gl.minimum(unit, work.units - 1)
+            words = words + (load_words(starts, None, 16, False),)
+    return words
 
 
 @gluon.jit
@@ -131,6 +147,7 @@ def _multiply(
     output: Output,
     tile: gl.tensor,
     STAGES: gl.constexpr,
+    INTERLEAVED: gl.constexpr,
     USE_PDL: gl.constexpr,
 ) -> None:
     STEP: gl.constexpr = work.step // 32
@@ -141,7 +158,7 @@ def _multiply(
     for eight in gl.static_range(work.columns // 8):
         thread_rows = thread_rows + (weight_rows(matrix, work, output, tile, line + 8 * eight),)
     for stage in gl.static_range(STAGES):
-        loaded = loaded + (_load_units(planes, thread_rows, unit + stage * STEP, work, dtype),)
+        loaded = loaded + (_load_units(planes, thread_rows, unit + stage * STEP, work),)
     pdl_wait(USE_PDL)  # the weights are on their way while x is still being made
 
     zero = gl.zeros_like(thread).to(gl.float32)
@@ -151,14 +168,9 @@ def _multiply(
         coming = ()  # type: gl.tuple
         for stage in gl.static_range(STAGES):
             current = unit + (first + stage * STEP)
-            x_words = ()  # type: gl.tuple
-            # Past the last unit the weights are zeros, and past the last row nothing is stored.
-            for eight in gl.static_range(work.rows // 8):
-                row = gl.minimum(line + 8 * eight, output.rows - 1)
-                starts = row_start(x, (row,)).to(gl.pointer_type(gl.int32)) + 16 * gl.minimum(current, work.units - 1)
-                x_words = x_words + (load_words(starts, None, 16, False),)
+            x_words = _load_x(x, work, output, line, current, INTERLEAVED)
             sums = _add_products(planes, loaded[stage], x_words, sums, dtype)
-            coming = coming + (_load_units(planes, thread_rows, current + STAGES * STEP, work, dtype),)
+            coming = coming + (_load_units(planes, thread_rows, current + STAGES * STEP, work),)
         loaded = coming
     for eight in gl.static_range(work.rows // 8):
         _finish(matrix, work, output, tile, _total(sums, eight), 8 * eight)
@@ -166,11 +178,17 @@ def _multiply(
 
 @gluon.jit
 def skinny_gemm(
-    matrices: gl.tuple, x: Rows, work: Work, output: Output, STAGES: gl.constexpr, USE_PDL: gl.constexpr
+    matrices: gl.tuple,
+    x: Rows,
+    work: Work,
+    output: Output,
+    STAGES: gl.constexpr,
+    INTERLEAVED: gl.constexpr,
+    USE_PDL: gl.constexpr,
 ) -> None:
     tile = gl.program_id(0)
     for index in gl.static_range(len(matrices)):
         tiles = gl.cdiv(matrices[index].columns, work.columns)
         if (tile >= 0) & (tile < tiles):
-            _multiply(matrices[index], matrices[index].planes, x, work, output, tile, STAGES, USE_PDL)
+            _multiply(matrices[index], matrices[index].planes, x, work, output, tile, STAGES, INTERLEAVED, USE_PDL)
         tile -= tiles

@@ -92,9 +92,9 @@ _GROUPED_WGMMA = (
     _WGMMA[0],
     Tile(64, 32, 256, 4, 3, resident=3),
     Tile(128, 64, 128, 4, 4, resident=2),
-    Tile(128, 128, 128, 8, 5),
+    Tile(128, 96, 128, 4, 3, resident=2),
+    *(tile for tile in _WGMMA_LARGE if tile.rows in (128, 160, 192, 256)),
 )
-_GROUPED_WGMMA_WIDE = Tile(128, 256, 128, 8, 3)
 _NVIDIA = (Tile(64, 16, 128, 4, 3, resident=2), Tile(64, 64, 128, 4, 2, resident=2), Tile(128, 128, 64, 8, 3))
 _RDNA = (Tile(64, 16, 64, 4, 2, resident=4), Tile(64, 64, 64, 4, 2, resident=2), Tile(128, 128, 32, 8, 2))
 # Strix Halo has little bandwidth, so its small tiles are wider, and read x half as often.
@@ -154,15 +154,16 @@ def portable(problem: Matmul, target: Target, rounding: str) -> Choice:
 
 
 def grouped(weight: TensorSpec, dtype: torch.dtype, average: float, rows: int, target: Target) -> Tile:
-    """For experts that get that many rows on average. It has `rows`, unless that is 0."""
+    """For experts that get that many rows on average. It has `rows`, if that is a power of two."""
     table = (_FLOAT32,) if dtype.itemsize == 4 else _PORTABLE[target.family]
-    return _for_weights("experts", _for_experts(table, average, rows), [weight], dtype, target)
+    tile = _for_experts(table, average, rows if rows.bit_count() == 1 else 0)
+    return _for_weights("experts", tile, [weight], dtype, target)
 
 
 def grouped_wgmma(weight: TensorSpec, average: float, rows: int) -> Tile:
-    """The widest pays only where an average expert fills one."""
-    is_wide = (rows or average) >= _GROUPED_WGMMA_WIDE.rows
-    tile = _GROUPED_WGMMA_WIDE if is_wide else _for_experts(_GROUPED_WGMMA, average, rows)
+    tile = _for_experts(_GROUPED_WGMMA, average, rows)
+    if tile.rows == 96 and not (_is_lean([weight]) or (_is_triton_3_6() and not _any_format([weight], "lattice"))):
+        return replace(tile, warps=8, resident=1)  # which is a quarter slower, but has the registers
     return _WGMMA_CROWDED if tile == _WGMMA[0] and _is_narrow([weight]) else tile
 
 
@@ -171,13 +172,25 @@ def _is_narrow(weights: list[TensorSpec]) -> bool:
     return all(weight.value_bytes < 5 / 8 for weight in weights) and not _any_format(weights, "lattice")
 
 
+def _is_lean(weights: list[TensorSpec]) -> bool:
+    """Whether a kernel for these weights needs the fewest registers."""
+    return len(weights) == 1 and _is_narrow(weights) and not _any_format(weights, "table")
+
+
+def _is_triton_3_6() -> bool:
+    """Later ones need a few more registers. The cases import this module where there may be no Triton."""
+    from tilewave.runtime.compat.compiler import VERSION
+
+    return VERSION.startswith("3.6.")
+
+
 def _any_format(weights: list[TensorSpec], trait: str) -> bool:
     return any(isinstance(weight, QTensorSpec) and getattr(weight.format, trait) for weight in weights)
 
 
 def _for_experts(table: tuple[Tile, ...], average: float, rows: int) -> Tile:
     """Unpacking the weights costs more than multiplying, so most experts should fit in one tile."""
-    tile = _by_rows(table, rows or ceil(average + sqrt(average)))
+    tile = _by_rows(table, rows or ceil(average + 0.6 * sqrt(average)))
     return replace(tile, rows=rows or tile.rows)
 
 
@@ -227,14 +240,24 @@ def skinny(problem: Matmul, target: Target) -> Tile | None:
         return None
     each = ceil_div(problem.columns, 32 * target.processors)
     rows, is_hopper = 8 if problem.rows <= 8 else 16, target.family == "hopper"
-    if is_hopper and rows == 8 and not any(format_name(weight) == "f8_block" for weight in problem.weights):
+    resident_warps = 16
+    has_blocks = any(format_name(weight) == "f8_block" for weight in problem.weights)
+    if is_hopper and rows == 8 and not has_blocks:
         warps = 16 if each == 1 and problem.inputs >= 2048 else 8 if each <= 2 else 4 if each <= 4 else 2
-        return Tile(32, rows, 128 * warps, warps, resident=16 // warps)
-    # The others need more registers, and so leave room for fewer warps.
-    warps, resident = (
-        (8, 1) if each == 1 else (4, 3) if each <= 3 else (2, 8 if is_hopper and _is_narrow(problem.weights) else 6)
-    )
-    return Tile(32, rows, 128 * warps, warps, resident=resident)
+    elif is_hopper and each > 1 and interleaves(problem) and _is_lean(problem.weights) and _is_triton_3_6():
+        warps = 8 if each == 2 else 4 if each <= 4 else 2
+    else:  # these need more registers, and so leave room for fewer warps
+        warps = 8 if each == 1 else 4 if each <= 3 else 2
+        resident_warps = 8 if rows == 16 and (has_blocks or target.capability >= 100) else 12
+    return Tile(32, rows, 128 * warps, warps, resident=resident_warps // warps)
+
+
+def interleaves(problem: Matmul) -> bool:
+    """Whether the norm reorders x for `skinny_gemm`. Past eight rows, loading x bounds that kernel.
+
+    With no norm, one more launch would cost as much as it saves.
+    """
+    return problem.norm is not None and problem.rows > 8
 
 
 def strip(

@@ -106,8 +106,11 @@ def cases() -> Iterator[tuple[str, Case]]:
     for format, inputs in product(("q4_K", "q6_K", "q8_0", "iq3_s"), (5120, 6144, 17408)):
         fused: Literal["", "gated"] = "gated" if inputs < 8192 else ""
         yield f"{format} float16 {inputs} inputs", LinearCase(format, 1, 4096, inputs, fused=fused)
-    for format, dtype in product(("q4_K", "q6_K"), (torch.float16, torch.bfloat16)):
+    for format, dtype in product(("q4_K", "q6_K", "iq4_xs"), (torch.float16, torch.bfloat16)):
         yield f"{format} {type_name(dtype)} 16 rows", LinearCase(format, 16, 28672, 4096, dtype)
+        for outputs in (6144, 28672):
+            gated = LinearCase(format, 16, outputs, 4096, dtype, "gated")
+            yield f"{format} {type_name(dtype)} 16 rows x {outputs} gated", gated
     yield "iq3_s float16 4 rows", LinearCase("iq3_s", 4, 4096, 4096)  # the costliest to decode
     yield "q4_K bfloat16 norm", LinearCase("q4_K", 1, 4096, 4096, torch.bfloat16, "norm")
     yield "q6_K float16 gated", LinearCase("q6_K", 1, 4096, 4096, torch.float16, "gated")
@@ -166,6 +169,8 @@ def _expert_cases() -> Iterator[tuple[str, Case]]:
         )
     yield "q6_K float32", replace(base, format="q6_K", dtype=torch.float32)
     yield "q4_K float16 8-bit", replace(base, tokens=2048, dtype=torch.float16, rounds=True)
+    for format, tokens in product(("q4_K", "q6_K", "iq3_s"), (1024, 1792, 2560)):
+        yield f"{format} bfloat16 {tokens} tokens", replace(base, format=format, tokens=tokens)
     yield "mxfp4 bfloat16 8192 tokens", replace(base, format="mxfp4", tokens=8192)
     yield "256 experts 1 token", RouteCase(Routing(256, 8), ("norm",), shared=True, inputs=2048, tokens=1)
     yield "512 experts", RouteCase(Routing(512, 10), shared=True, inputs=2048, dtype=torch.bfloat16)

@@ -1,4 +1,4 @@
-"""The kernel. One warp copies codes and x with TMA. The others decode each 64 inputs while the last 64 multiply."""
+"""The kernel. A copier fetches codes and x with TMA. The others decode each 64 inputs while the last 64 multiply."""
 
 from typing import NamedTuple
 
@@ -306,7 +306,7 @@ def multiply_tile(
             ),
             (_copy, (planes, x, stages, work, starts, place.first_row)),
         ],
-        [1],
+        [4 if work.rows == 96 else 1],  # with one warp, that tile spills under Triton 3.9
         [COPIER_REGISTERS],
     )
     for stage in gl.static_range(STAGES):  # their memory is about to be used again
