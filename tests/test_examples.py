@@ -18,8 +18,8 @@ OUTPUTS = {
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
-def test_example(path):
-    model = [os.environ["TILEWAVE_TEST_MODEL"]] if "TILEWAVE_TEST_MODEL" in os.environ else []
+def test_example(path, request):
+    model = [request.getfixturevalue("smollm")] if "SmolLM2" in path.read_text() else []
     result = (torchrun if "torchrun" in path.read_text() else python)(path, *model)
     assert result.returncode == 0, result.stderr
     assert OUTPUTS[path.name] in result.stdout

@@ -242,10 +242,17 @@ def test_sixteen_threads_for_a_thousand_requests(folder):
 
 @pytest.mark.gpu
 def test_a_new_length_of_prompt_replays_a_graph(folder):
-    model = tw.load(folder, dtype="float16", context=20000, prefix_cache=False)
-    for length in (1, 3, 37, 200, 511, 1300, 2048, 4099, 17000):
+    model = tw.load(folder, dtype="float16", context=20000, prefix_cache=False, draft=None)
+    graphs = model._runner.graphs
+
+    def captured_for(length):
+        before = len(graphs)
         model.generate([7] * length, max_new_tokens=3)
-        assert model.statistics.warm_up_seconds == 0
+        return len(graphs) - before
+
+    assert [captured_for(length) for length in (1, 257, 511, 1300, 2048, 4099, 17000)] == [0] * 7
+    # A short first prompt has a narrower graph of its own, which then serves its whole bucket.
+    assert [captured_for(length) for length in (3, 4, 37, 48, 200, 193)] == [1, 0, 1, 0, 1, 0]
 
 
 @pytest.mark.gpu

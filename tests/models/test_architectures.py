@@ -1,5 +1,6 @@
 """A tiny model of each architecture against its logits from transformers."""
 
+import shutil
 import warnings
 
 import pytest
@@ -81,3 +82,15 @@ def test_the_n_gram_table_is_not_loaded(file):
     names = Blueprint.of(source, LoadOptions()).weights.names
     assert [name for name in source.tensors if "ngram_embedding" in name]
     assert not [name for name in names if "ngram_embedding" in name]
+
+
+@pytest.mark.skipif(not (ROOT.with_name("models-2")).is_dir(), reason="needs models-2 beside TILEWAVE_MODELS")
+@pytest.mark.parametrize("name", ["indexed_attention", "qwen_sparse_attention"])
+def test_the_names_that_transformers_saves_for_sparse_attention(tmp_path, name):
+    folder = shutil.copytree(
+        ROOT.with_name("models-2") / "qwen4exp", tmp_path / "qwen4exp", copy_function=shutil.copyfile
+    )
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace('"full_attention"', f'"{name}"'))
+    model, tokens, want = loaded(folder / "model.safetensors")
+    assert nmse(model.logits(tokens), want) < 1e-8

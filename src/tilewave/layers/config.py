@@ -97,17 +97,17 @@ def _trained_context(checkpoint: Checkpoint) -> int:
 
 
 def layer_types(
-    checkpoint: Checkpoint, config: Config, other: str, default: list[bool], *, full: str = ""
+    checkpoint: Checkpoint, config: Config, other: str, default: list[bool], *, full: tuple[str, ...] = ()
 ) -> list[bool]:
     """Whether each layer is of the type `other`, and not full attention: by `layer_types`, or else the `default`.
 
-    `full` is the architecture's own name for full attention.
+    `full` has the architecture's own names for full attention.
     """
     with checkpoint.reading_settings():
         kinds = checkpoint.get("layer_types") or [other if is_other else "full_attention" for is_other in default]
         if len(kinds) != config.layers:
             raise ValueError(f"layer_types has {len(kinds)} entries for {config.layers} layers")
-        if unknown := [kind for kind in kinds if kind not in (other, "full_attention", full or other)]:
+        if unknown := [kind for kind in kinds if kind not in (other, "full_attention", *full)]:
             raise ValueError(f"layer_types has {unknown[0]!r:.40}; tilewave runs {other} and full_attention")
         return [kind == other for kind in kinds]
 

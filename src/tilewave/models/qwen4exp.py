@@ -97,7 +97,8 @@ def build(weights: WeightLoader) -> Decoder:
     config, heads = Config.read(checkpoint, norms_from_zero=True), Heads.read(checkpoint, NEOX)
     delta_heads, streams = DeltaHeads.read(checkpoint, cycled=checkpoint.is_gguf), stream_count(weights)
     default = pattern(checkpoint, config, "attention.recurrent_layers", "full_attention_interval", period=4)
-    recurrent = layer_types(checkpoint, config, "linear_attention", default, full="indexed_attention")
+    sparse = "indexed_attention", "qwen_sparse_attention"  # transformers 5.17 saves the second
+    recurrent = layer_types(checkpoint, config, "linear_attention", default, full=sparse)
     with checkpoint.reading_settings():
         with_ngrams = checkpoint.get("ple.layers") or [
             number - 1 for number in checkpoint.get("ple_layer_ids", default=[])
