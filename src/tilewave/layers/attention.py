@@ -1,6 +1,6 @@
 """Causal self-attention over the paged KV cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import torch
@@ -30,6 +30,7 @@ class Attention:
     window: int | None  # the keys that a query sees, if that is limited
     scale: float | None
     sinks: Tensor | None
+    v_norm: RmsNorm | None = field(default=None, kw_only=True)
 
     @classmethod
     def load(
@@ -82,13 +83,15 @@ class Attention:
 
     def rotate_and_store(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, cache: Cache) -> Tensor:
         """Write K and V to the KV cache, and return Q as `attend` takes it."""
-        slots = cache.pages(batch).slots
+        slots, v_norm = cache.pages(batch).slots, self.v_norm
+        if v_norm and (cache.k_hadamard is not None or cache.v_hadamard is not None):
+            v, v_norm = v_norm.apply(v), None
         if cache.v_hadamard is not None:
             v = v @ cache.v_hadamard
         if cache.k_hadamard is not None:
             write_kv(self.rotate(k, self.k_norm, batch, cache), v, cache.k, cache.v, slots)
             return self.rotate(q, self.q_norm, batch, cache)
-        norms = (self.q_norm.weight, self.k_norm.weight) if self.q_norm and self.k_norm else None
+        norms = [norm.weight if norm else None for norm in (self.q_norm, self.k_norm, v_norm)]
         epsilon = self.q_norm.epsilon if self.q_norm else 0.0
         positions, spec, table = self.heads.rotary.of(batch)
         return layer_rope_and_write_kv(

@@ -15,7 +15,7 @@ from tilewave.layers.config import Config
 from tilewave.layers.linear import Linear
 from tilewave.layers.norm import Input, RmsNorm
 from tilewave.layers.rotary import Rotary
-from tilewave.ops.cache import write_kv
+from tilewave.ops.cache import layer_rope_and_write_kv, write_kv
 from tilewave.ops.experts import project_experts
 from tilewave.ops.rope import rope_by_table
 from tilewave.runtime.preference import preferred
@@ -87,21 +87,33 @@ class LatentAttention:
         if self.q_norm and self.q_up:
             q = self.q_up(self.q_norm(q))
         q_plain, q_rotated = q.unflatten(1, (heads.count, -1)).tensor_split([heads.plain_size], 2)
-        k = self._joined(self.latent_norm.apply(latent)[:, None], k_rotated[:, None], batch, cache)
-        write_kv(k, None, cache.k, None, batch.pages.slots)
-        q = self._joined(self._by_head(q_plain, self.k_up, batch), q_rotated, batch, cache)
+        q_latent = self._by_head(q_plain, self.k_up, batch)
+        q = self._rotate_and_store(q_latent, q_rotated, latent[:, None], k_rotated[:, None], batch, cache)
         out = self.attend(q, batch, cache)
         return self.output(self._by_head(out, self.v_up, batch).flatten(1), residual=residual)
 
     def attend(self, q: Tensor, batch: Batch, cache: Cache) -> Tensor:
         return attend(q, batch, cache, scale=self.heads.scale)
 
-    def _joined(self, latent: Tensor, unrotated: Tensor, batch: Batch, cache: Cache) -> Tensor:
-        rotated = rope_by_table(unrotated, *self.heads.rotary.of(batch))
-        whole = torch.cat([latent, rotated], 2)
-        return whole if cache.k_hadamard is None else whole @ cache.k_hadamard
+    def _rotate_and_store(
+        self, q_latent: Tensor, q: Tensor, latent: Tensor, k: Tensor, batch: Batch, cache: Cache
+    ) -> Tensor:
+        """In the result and in the KV cache, a head is its latent part and then its rotated one."""
+        (positions, spec, table), norm, slots = self.heads.rotary.of(batch), self.latent_norm, batch.pages.slots
+        if cache.k_hadamard is not None:
+            q, k = (
+                torch.cat([first, rope_by_table(second, positions, spec, table)], 2) @ cache.k_hadamard
+                for first, second in ((q_latent, q), (norm.apply(latent), k))
+            )
+            write_kv(k, None, cache.k, None, slots)
+            return q
+        return layer_rope_and_write_kv(
+            q, k, latent, positions, spec, cache.k[..., self.heads.latent_size :], cache.v, slots,
+            table=table, norms=(None, None, norm.weight), epsilon=norm.epsilon, q_latent=q_latent,
+        )  # fmt: skip
 
     def _by_head(self, x: Tensor, stack: Stored, batch: Batch) -> Tensor:
         grouping = batch.schedules.setdefault("heads", {})
         rounds = preferred().rounds_activations
-        return project_experts(x, stack, self.numbers.expand(len(x), -1), grouping=grouping, rounds=rounds)
+        numbers = self.numbers.expand(len(x), -1)
+        return project_experts(x, stack, numbers, grouping=grouping, rounds=rounds, is_routed_early=True)

@@ -19,7 +19,6 @@ from tilewave.layers.norm import Input, Normed, RmsNorm
 from tilewave.layers.per_layer_embeddings import PerLayerEmbeddings, WithLayerInput
 from tilewave.models import gemma3
 from tilewave.models.gemma3 import DEFAULTS, SandwichBlock, layer_windows, soft_cap
-from tilewave.ops.norm import rms_norm
 
 GGUF_NAMES = gemma3.GGUF_NAMES | {
     **{f"post_ffw_norm_{number}": f"post_feedforward_layernorm_{number}" for number in (1, 2)},
@@ -48,8 +47,7 @@ class Gemma4Attention(Attention):
             q = self.rotate(self.project(x, self.heads.count)[0], self.q_norm, batch, cache)
         else:
             q, *keys = self.project(x, self.heads.count, *[self.heads.kv_count] * (1 if self.k_is_v else 2))
-            v = rms_norm(keys[-1], None, self.k_norm.epsilon)
-            q = self.rotate_and_store(q, keys[0], v, batch, cache)
+            q = self.rotate_and_store(q, keys[0], keys[-1], batch, cache)
         return self.output(self.attend(q, batch, cache).flatten(1), residual=residual)
 
 
@@ -73,7 +71,8 @@ class MlpBesideExperts:
     def __call__(self, x: Input, residual: Tensor | None = None) -> Tensor:
         after_mlp, before_router, before_experts, after_experts = self.norms
         bare = x.x if isinstance(x, Normed) else x
-        routed = self.experts(before_experts.apply(bare), *self.router(before_router(bare))[1:])
+        _, chosen, routing_weights = self.router(before_router(bare))
+        routed = self.experts(before_experts.apply(bare), chosen, routing_weights, is_routed_early=True)
         return after_experts.apply(routed, residual=after_mlp.apply(self.mlp(x), residual=residual))
 
 
@@ -136,7 +135,8 @@ def load_attention(
     attention = Gemma4Attention.load(
         weights, config, heads, window=window, scale=1.0, qk_norm=True, projected_heads=projected
     )
-    return replace(attention, k_is_v=bool(k_is_v), source=source)
+    v_norm = attention.k_norm and replace(attention.k_norm, weight=torch.ones_like(attention.k_norm.weight))
+    return replace(attention, v_norm=v_norm, k_is_v=bool(k_is_v), source=source)
 
 
 def _heads(checkpoint: Checkpoint, index: int, slides: bool) -> Heads:

@@ -1,5 +1,7 @@
 """The public calls that write to the paged cache."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -79,14 +81,19 @@ def layer_rope_and_write_kv(
     slots: Tensor,
     *,
     table: Tensor,
-    norms: tuple[Tensor, Tensor] | None,
+    norms: Sequence[Tensor | None],
     epsilon: float,
+    q_latent: Tensor | None = None,
+    backend: str | None = None,
 ) -> Tensor:
-    """`rope_and_write_kv` for a model's layer: by its `table` of frequencies, after the `norms` of Q and K."""
+    """`rope_and_write_kv` for a model's layer: by its `table` of frequencies, after the `norms` of Q, K and V.
+
+    Each head of the result begins with that of `q_latent`, unchanged.
+    """
+    optional = dict(zip(("q_norm", "k_norm", "v_norm"), norms, strict=True), q_latent=q_latent)
     tensors = {"q": q, "k": k, "slots": slots, "positions": positions, "table": table}
-    if norms:
-        tensors["q_norm"], tensors["k_norm"] = norms
-    return _write(_ROPE_AND_WRITE, tensors, v, k_cache, v_cache, spec, 1.0, 1.0, None, epsilon)["out"]
+    tensors |= {name: tensor for name, tensor in optional.items() if tensor is not None}
+    return _write(_ROPE_AND_WRITE, tensors, v, k_cache, v_cache, spec, 1.0, 1.0, backend, epsilon)["out"]
 
 
 def _write_v_apart(

@@ -8,12 +8,16 @@ import torch
 
 from tilewave.formats.qtensor import each_plane, quantize, values_of
 from tilewave.formats.table import CACHE_FORMATS
-from tilewave.ops.cache import rope_and_write_kv, write_kv
+from tilewave.ops.cache import layer_rope_and_write_kv, rope_and_write_kv, write_kv
 from tilewave.ops.case import Random, Trial, nmse
 from tilewave.ops.rope import reference
 from tilewave.ops.rope.cases import LIMITS
+from tilewave.ops.rope.problem import table_for
 from tilewave.ops.rope.spec import Rope
 from tilewave.runtime.tensor_spec import FP8, type_name
+
+_EPSILON = 0.25  # large enough to matter
+_Q8_0_LIMIT = 1e-4  # rounding to it alone costs about half of that
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,60 @@ class WriteCase:
         return Trial(rope_and_write_kv, args, kwargs, error, LIMITS[self.dtype])
 
 
-def conformance() -> Iterator[WriteCase]:
+@dataclass(frozen=True)
+class LayerWriteCase:
+    """With the norms of a model's layer. A `latent` one has a norm of V alone, and keeps V and K side by side."""
+
+    spec: Rope
+    dtype: torch.dtype = torch.float16
+    latent: int = 0
+    format: str = ""
+    tokens: int = 7
+
+    op = "rope_and_write_kv"
+
+    @property
+    def name(self) -> str:
+        words = [self.spec.mode, type_name(self.dtype), f"normed,size={self.spec.dims}", self.format]
+        return ",".join(filter(None, [*words, f"latent={self.latent}" * bool(self.latent)]))
+
+    def build(self, device: torch.device) -> Trial:
+        random, size, heads, kv_heads = Random(device), self.spec.dims, 5, 1 if self.latent else 2
+        q, k, v, q_latent = (
+            random.normal(self.tokens, count, channels, dtype=self.dtype)
+            for count, channels in (
+                (heads, size),
+                (kv_heads, size),
+                (kv_heads, self.latent or size),
+                (heads, self.latent),
+            )
+        )
+        norms = [None if self.latent and x is not v else random.normal(x.shape[2], dtype=self.dtype) for x in (q, k, v)]
+        values = random.normal(self.tokens, 2, kv_heads, v.shape[2] + size, dtype=self.dtype)
+        cache: Any = quantize(values, self.format) if self.format else values
+        before = each_plane(cache, torch.clone)
+        slots = torch.randperm(2 * self.tokens, generator=random.host)[: self.tokens]
+        slots[1] = -1
+        positions = torch.randint(100_000, (self.tokens,), generator=random.host)
+
+        def error(out: Any) -> float:
+            wide = [x.cpu().double() for x in (q, k, v)]
+            for index, norm in enumerate(norms):
+                if norm is not None:
+                    wide[index] *= (wide[index].square().mean(2, True) + _EPSILON).rsqrt() * norm.cpu()
+            queries, keys = (reference.rotate(x, positions, self.spec) for x in wide[:2])
+            want, got = (values_of(stored.to("cpu"), torch.float64).flatten(0, 1) for stored in (before, cache))
+            want[slots[slots >= 0]] = torch.cat([wide[2], keys], 2)[slots >= 0]
+            return max(nmse(out, torch.cat([q_latent.cpu(), queries], 2)), nmse(got, want))
+
+        caches = cache[..., v.shape[2] :], cache[..., : v.shape[2]]
+        args = (q, k, v, random.indices(positions), self.spec, *caches, random.indices(slots))
+        kwargs = {"table": table_for(self.spec, q), "norms": norms, "epsilon": _EPSILON}
+        kwargs |= {"q_latent": q_latent} if self.latent else {}
+        return Trial(layer_rope_and_write_kv, args, kwargs, error, _Q8_0_LIMIT if self.format else LIMITS[self.dtype])
+
+
+def conformance() -> Iterator[WriteCase | LayerWriteCase]:
     for spec in (None, Rope(64), Rope(48, mode="normal")):
         case = WriteCase(spec)
         yield from (replace(case, dtype=dtype) for dtype in LIMITS)
@@ -89,3 +146,7 @@ def conformance() -> Iterator[WriteCase]:
     yield WriteCase(format="q8_0", head_scales=True)
     yield WriteCase(Rope(96), torch.bfloat16, format="q8_0", size=96)
     yield WriteCase(Rope(48, mode="normal"), torch.bfloat16, format="q5_1", latent=True, size=576)
+    yield from (LayerWriteCase(Rope(96), dtype) for dtype in (torch.float16, torch.float32))
+    yield LayerWriteCase(Rope(64, mode="normal"), torch.bfloat16, latent=512)
+    yield LayerWriteCase(Rope(8), torch.float32, latent=20)
+    yield LayerWriteCase(Rope(64), latent=96, format="q8_0")

@@ -1,5 +1,6 @@
 """The `cpu` back end of the cache writers."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tilewave.kernels.cpu import cache_rows, maths
@@ -26,10 +27,11 @@ def plan(problem: Write) -> CpuPlan:
         return Heads(store.source, norm, store.cache, store.scale_tensor or (None if store.scale == 1 else store.scale))
 
     q = problem.q and Heads(problem.q, problem.q_norm, problem.results[0])
-    k, v = stored(problem.k, problem.k_norm), problem.v and stored(problem.v)
+    k, v = stored(problem.k, problem.k_norm), problem.v and stored(problem.v, problem.v_norm)
     tokens, frequencies = problem.slots.numel, problem.rotation and Frequencies.of(problem.rotation)
     size = sum(heads.source.numel for heads in (q, k, v) if heads) // max(tokens, 1)
-    return CpuPlan([over_rows(write_kv, tokens, size, problem.slots, frequencies, float(problem.epsilon), q, k, v)])
+    arguments = problem.slots, frequencies, float(problem.epsilon), problem.q_latent, q, k, v
+    return CpuPlan([over_rows(write_kv, tokens, size, *arguments)])
 
 
 def write_kv(
@@ -38,6 +40,7 @@ def write_kv(
     slots: Array,
     frequencies: Frequencies | None,
     epsilon: Value,
+    q_latent: Array | None,
     q: Heads | None,
     k: Heads,
     v: Heads | None,
@@ -69,7 +72,11 @@ def write_kv(
         if q:
             for head in each(0, q.source.shape[1]):
                 load(q, token, head, angles)
-                copy(values, q.target[token, head], q.source.shape[2])
+                row = q.target[token, head]
+                if q_latent:
+                    copy(q_latent[token, head], row, q_latent.shape[2])
+                    row = replace(row, address=row.at(q_latent.shape[2]))
+                copy(values, row, q.source.shape[2])
         with ir.when((slot >= 0) & (slot < pages * page_size)):
             store(k, token, slot, angles)
             if v:

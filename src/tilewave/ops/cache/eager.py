@@ -15,7 +15,9 @@ def run(problem: Write, tensors: Tensors) -> None:
     if problem.rotation:
         cos_sin = angles(problem.rotation, tensors)
         q, normed = (_normed(tensors[name], tensors.get(f"{name}_norm"), problem.epsilon) for name in ("q", "k"))
-        rotate(q, tensors["out"], problem.rotation, cos_sin)
+        rotate(q, tensors["out"][..., problem.latent_size :], problem.rotation, cos_sin)
+        if problem.q_latent:
+            tensors["out"][..., : problem.latent_size] = tensors["q_latent"]
         k = torch.empty_like(k, dtype=k.dtype if isinstance(problem.k.cache, QTensorSpec) else torch.float32)
         rotate(normed, k, problem.rotation, cos_sin)
     if not len(slots) or not problem.slot_count:
@@ -28,7 +30,8 @@ def run(problem: Write, tensors: Tensors) -> None:
         token = torch.where(kept, torch.arange(len(slots), device=slots.device), kept.int().argmax())
         slots = torch.where(kept.any(), slots[token], 0)
     place = slots // problem.page_size, slots % problem.page_size
-    for store, source in ((problem.k, k), (problem.v, tensors.get("v"))):
+    v = _normed(tensors["v"], tensors.get("v_norm"), problem.epsilon) if problem.v else None
+    for store, source in ((problem.k, k), (problem.v, v)):
         if store is not None and source is not None:
             planes = planes_of(tensors[store.cache.name])
             for name, values in planes_of(_stored(store, source, tensors)).items():

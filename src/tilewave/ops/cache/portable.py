@@ -31,14 +31,15 @@ from tilewave.target import Target
 
 def plan(problem: Write, target: Target) -> Plan:
     q, k, v, rotation = problem.q, problem.k, problem.v, problem.rotation
-    sources = [source for source in (q, k.source, v and v.source) if source]
+    sources = [source for source in (q, problem.q_latent, k.source, v and v.source) if source]
     heads, size = (max(source.shape[axis] for source in sources) for axis in (1, 2))
     grid, step = head_grid(problem.slots.numel, heads, size, target)
     widths = _quantized_width(k), _quantized_width(v)
     arguments = (
+        problem.q_latent and move(problem.q_latent, problem.results[0], None),
         q and move(q, problem.results[0], rotation, problem.q_norm, problem.epsilon),
         move(k.source, k.cache, rotation, problem.k_norm, problem.epsilon),
-        v and move(v.source, v.cache, None),
+        v and move(v.source, v.cache, None, problem.v_norm, problem.epsilon),
         _divisor(k),
         _divisor(v),
         rotation and rope_args(rotation),
@@ -122,6 +123,7 @@ def _store(
 
 @triton.jit
 def write(
+    q_latent: Move,
     q: Move,
     k: Move,
     v: Move,
@@ -139,6 +141,8 @@ def write(
     if q is not None:
         prefetch_gains(q.norm, q.size, USE_PDL and q.norm_block > 0)
     prefetch_gains(k.norm, k.size, USE_PDL and k.norm_block > 0)
+    if v is not None:
+        prefetch_gains(v.norm, v.size, USE_PDL and v.norm_block > 0)
     pdl_pass(USE_PDL)
     token = (tl.program_id(0),)
     slot = tl.load(row_start(slots, token))
@@ -147,7 +151,11 @@ def write(
     if q is not None:
         angles = cos_sin(rotary, token, tl.arange(0, rotary.pair_block)[None, :])
         if part == 0:
-            move_heads(q, token, token, rotary, angles, Divisor(None, None), STEP)
+            if q_latent is None:
+                move_heads(q, token, token, rotary, angles, Divisor(None, None), STEP)
+            else:
+                move_heads(q_latent, token, token, rotary, angles, Divisor(None, None), STEP)
+                move_heads(q, token, token, rotary, angles, Divisor(None, None), STEP, q_latent.size)
     if (slot >= 0) & (slot < slot_count):
         place = (slot // page_size, slot % page_size)
         if together | (part == 1):

@@ -31,7 +31,13 @@ class Write:
     results: list[TensorSpec]  # the rotated q, if there is one
     q_norm: TensorSpec | None = None  # the weights of an RMS norm of each head, before the rotation
     k_norm: TensorSpec | None = None
+    v_norm: TensorSpec | None = None
     epsilon: float = 0.0
+    q_latent: TensorSpec | None = None  # channels that come before the rotated q's in the result
+
+    @property
+    def latent_size(self) -> int:
+        return self.q_latent.shape[2] if self.q_latent else 0
 
     @property
     def page_size(self) -> int:
@@ -55,9 +61,13 @@ def check(buffers: TensorSpecs, settings: tuple[Rope | None, Any, Any, float]) -
     if spec is None:
         return Write(slots, k, v, None, None, [])
     q = buffers["q"].expect([k.source.dtype], tokens, "heads", size)
-    results = [TensorSpec.new("out", q.shape, q.dtype)]
-    q_norm, k_norm = (buffers[name].expect(FLOATS, size) if name in buffers else None for name in ("q_norm", "k_norm"))
-    return Write(slots, k, v, q, check_rotation(buffers, q, spec), results, q_norm, k_norm, epsilon)
+    latent = buffers["q_latent"].expect([q.dtype], *q.shape[:2], "latent_size") if "q_latent" in buffers else None
+    results = [TensorSpec.new("out", (*q.shape[:2], size + (latent.shape[2] if latent else 0)), q.dtype)]
+    q_norm, k_norm, v_norm = (
+        buffers[f"{name}_norm"].expect(FLOATS, buffers[name].shape[2]) if f"{name}_norm" in buffers else None
+        for name in "qkv"
+    )
+    return Write(slots, k, v, q, check_rotation(buffers, q, spec), results, q_norm, k_norm, v_norm, epsilon, latent)
 
 
 def _check_store(buffers: TensorSpecs, name: str, scale: Any, *pages: int | str) -> Store:

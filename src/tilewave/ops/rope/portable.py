@@ -179,12 +179,13 @@ def move_heads(
     angles: tl.tuple,
     divisor: Divisor,
     STEP: tl.constexpr,
+    OFFSET: tl.constexpr = 0,
 ) -> None:
-    """Move this program's slice of a token's heads to `slot`."""
+    """Move this program's slice of a token's heads to `slot`, OFFSET elements into each head there."""
     for first in range(tl.program_id(1) * STEP, move.heads, tl.num_programs(1) * STEP):
         head = first + tl.arange(0, STEP)
         source = find_heads(move, token, head)
-        destination = row_start(move.destination, slot + (head,))
+        destination = row_start(move.destination, slot + (head,)) + OFFSET
         if move.rotated > 0:
             cos, sin = angles
             if rotary.neighbours:

@@ -11,7 +11,7 @@ from tilewave.formats.table import FORMATS
 from tilewave.ops.advance.cases import AdvanceCase
 from tilewave.ops.assign.cases import AssignCase
 from tilewave.ops.attention.cases import AttentionCase
-from tilewave.ops.cache.cases import WriteCase
+from tilewave.ops.cache.cases import LayerWriteCase, WriteCase
 from tilewave.ops.case import Case
 from tilewave.ops.convolve.cases import ConvolutionCase
 from tilewave.ops.embed.cases import EmbedCase
@@ -70,6 +70,10 @@ def cases() -> Iterator[tuple[str, Case]]:
         yield f"d128 bfloat16 {spec.mode}", RopeCase((512, 32, 128), spec, torch.bfloat16)
     yield "d128 float16", WriteCase(size=128)
     yield "d128 bfloat16 neox over 2 GiB", WriteCase(Rope(128), torch.bfloat16, size=128, pages=4 * _HUGE_PAGES)
+    yield "d512 bfloat16 normed", LayerWriteCase(Rope(512), torch.bfloat16)
+    for format in ("", "q8_0"):
+        latent = LayerWriteCase(Rope(64, mode="normal"), torch.bfloat16, latent=512, format=format)
+        yield f"d576 bfloat16 latent {format}".strip(), latent
     yield "d576 float16 normal fp8", WriteCase(Rope(64, mode="normal"), fp8=True, latent=True, size=576)
     for format in ("q8_0", "q4_0", "q5_1"):
         yield f"d128 bfloat16 neox {format}", WriteCase(Rope(128), torch.bfloat16, format=format, size=128)
