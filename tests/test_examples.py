@@ -19,7 +19,9 @@ OUTPUTS = {
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_example(path, request):
-    model = [request.getfixturevalue("smollm")] if "SmolLM2" in path.read_text() else []
+    if "SmolLM2" in path.read_text():
+        request.getfixturevalue("smollm")  # which skips the test if that model is out of reach
+    model = [os.environ["TILEWAVE_TEST_MODEL"]] if "TILEWAVE_TEST_MODEL" in os.environ else []
     result = (torchrun if "torchrun" in path.read_text() else python)(path, *model)
     assert result.returncode == 0, result.stderr
     assert OUTPUTS[path.name] in result.stdout

@@ -23,6 +23,7 @@ FP8, INT4 = {"type": "float", "num_bits": 8}, {"type": "int", "num_bits": 4}
         ("sm_120", None, None, True),
         ("sm_89", 16, True, False),
         ("sm_89", None, False, None),
+        ("sm_80", None, None, "auto"),
         ("sm_90", None, None, "auto"),
         ("sm_90", None, False, None),
         ("sm_90", None, True, True),

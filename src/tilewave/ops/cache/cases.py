@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn.functional import rms_norm
 
 from tilewave.formats.qtensor import each_plane, quantize, values_of
 from tilewave.formats.table import CACHE_FORMATS
@@ -118,13 +120,9 @@ class LayerWriteCase:
         positions = torch.randint(100_000, (self.tokens,), generator=random.host)
 
         def error(out: Any) -> float:
-            wide = [x.cpu().double() for x in (q, k, v)]
-            for index, norm in enumerate(norms):
-                if norm is not None:
-                    wide[index] *= (wide[index].square().mean(2, True) + _EPSILON).rsqrt() * norm.cpu()
-            queries, keys = (reference.rotate(x, positions, self.spec) for x in wide[:2])
+            queries, keys = (reference.rotate(x, positions, self.spec) for x in map(_normed, (q, k), norms))
             want, got = (values_of(stored.to("cpu"), torch.float64).flatten(0, 1) for stored in (before, cache))
-            want[slots[slots >= 0]] = torch.cat([wide[2], keys], 2)[slots >= 0]
+            want[slots[slots >= 0]] = torch.cat([_normed(v, norms[2]), keys], 2)[slots >= 0]
             return max(nmse(out, torch.cat([q_latent.cpu(), queries], 2)), nmse(got, want))
 
         caches = cache[..., v.shape[2] :], cache[..., : v.shape[2]]
@@ -132,6 +130,11 @@ class LayerWriteCase:
         kwargs = {"table": table_for(self.spec, q), "norms": norms, "epsilon": _EPSILON}
         kwargs |= {"q_latent": q_latent} if self.latent else {}
         return Trial(layer_rope_and_write_kv, args, kwargs, error, _Q8_0_LIMIT if self.format else LIMITS[self.dtype])
+
+
+def _normed(x: Tensor, weight: Tensor | None) -> Tensor:
+    x = x.cpu().double()
+    return x if weight is None else rms_norm(x, weight.shape, weight.cpu().double(), _EPSILON)
 
 
 def conformance() -> Iterator[WriteCase | LayerWriteCase]:

@@ -151,11 +151,10 @@ def write(
     if q is not None:
         angles = cos_sin(rotary, token, tl.arange(0, rotary.pair_block)[None, :])
         if part == 0:
-            if q_latent is None:
-                move_heads(q, token, token, rotary, angles, Divisor(None, None), STEP)
-            else:
+            if q_latent is not None:
                 move_heads(q_latent, token, token, rotary, angles, Divisor(None, None), STEP)
-                move_heads(q, token, token, rotary, angles, Divisor(None, None), STEP, q_latent.size)
+            OFFSET: tl.constexpr = 0 if q_latent is None else q_latent.size
+            move_heads(q, token, token, rotary, angles, Divisor(None, None), STEP, OFFSET)
     if (slot >= 0) & (slot < slot_count):
         place = (slot // page_size, slot % page_size)
         if together | (part == 1):

@@ -63,10 +63,8 @@ def tile_operands(problem: ExpertMatmul, weight: TensorSpec, groups: Groups, til
 
 def add_grouping(plan: Plan, problem: ExpertMatmul, tile_rows: int, target: Target) -> Groups:
     """An earlier call's grouping serves if its tiles have that many rows, which another back end's may not."""
-    count, prefix = (
-        problem.pairs // tile_rows + problem.count + 1,
-        "" if problem.grouped_rows in (0, tile_rows) else "own ",
-    )
+    count = problem.pairs // tile_rows + problem.count + 1
+    prefix = "" if problem.grouped_rows in (0, tile_rows) else "own "
     order = TensorSpec.new(prefix + GROUPING[0], (count, tile_rows), torch.int32)
     tile_experts = TensorSpec.new(prefix + GROUPING[1], (count,), torch.int32)
     groups = Groups(order, tile_experts, tl.constexpr(tile_rows))

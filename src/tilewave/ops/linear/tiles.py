@@ -162,7 +162,7 @@ def grouped(weight: TensorSpec, dtype: torch.dtype, average: float, rows: int, t
 
 def grouped_wgmma(weight: TensorSpec, average: float, rows: int) -> Tile:
     tile = _for_experts(_GROUPED_WGMMA, average, rows)
-    if tile.rows == 96 and not (_is_lean([weight]) or (_is_triton_3_6() and not _any_format([weight], "lattice"))):
+    if tile.rows == 96 and not (_is_lightest([weight]) or (_is_triton_3_6() and not _any_format([weight], "lattice"))):
         return replace(tile, warps=8, resident=1)  # which is a quarter slower, but has the registers
     return _WGMMA_CROWDED if tile == _WGMMA[0] and _is_narrow([weight]) else tile
 
@@ -172,7 +172,7 @@ def _is_narrow(weights: list[TensorSpec]) -> bool:
     return all(weight.value_bytes < 5 / 8 for weight in weights) and not _any_format(weights, "lattice")
 
 
-def _is_lean(weights: list[TensorSpec]) -> bool:
+def _is_lightest(weights: list[TensorSpec]) -> bool:
     """Whether a kernel for these weights needs the fewest registers."""
     return len(weights) == 1 and _is_narrow(weights) and not _any_format(weights, "table")
 
@@ -244,7 +244,7 @@ def skinny(problem: Matmul, target: Target) -> Tile | None:
     has_blocks = any(format_name(weight) == "f8_block" for weight in problem.weights)
     if is_hopper and rows == 8 and not has_blocks:
         warps = 16 if each == 1 and problem.inputs >= 2048 else 8 if each <= 2 else 4 if each <= 4 else 2
-    elif is_hopper and each > 1 and interleaves(problem) and _is_lean(problem.weights) and _is_triton_3_6():
+    elif is_hopper and each > 1 and interleaves(problem) and _is_lightest(problem.weights) and _is_triton_3_6():
         warps = 8 if each == 2 else 4 if each <= 4 else 2
     else:  # these need more registers, and so leave room for fewer warps
         warps = 8 if each == 1 else 4 if each <= 3 else 2
