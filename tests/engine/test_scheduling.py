@@ -242,15 +242,16 @@ def test_sixteen_threads_for_a_thousand_requests(folder):
 
 @pytest.mark.gpu
 def test_a_new_length_of_prompt_replays_a_graph(folder):
-    model = tw.load(folder, dtype="float16", context=20000, prefix_cache=False, draft=None)
-    graphs = model._runner.graphs
+    model = tw.load(folder, dtype="float16", context=20000, prefix_cache=False)
+    graphs, source = model._runner.graphs, random.Random(0)
 
     def captured_for(length):
         before = len(graphs)
-        model.generate([7] * length, max_new_tokens=3)
+        model.generate(source.choices(range(95), k=length), max_new_tokens=3)
         return len(graphs) - before
 
-    assert [captured_for(length) for length in (1, 257, 511, 1300, 2048, 4099, 17000)] == [0] * 7
+    for length in (1, 257, 511, 1300, 2048, 4099, 17000):
+        assert (captured_for(length), model.statistics.warm_up_seconds) == (0, 0), length
     # A short first prompt has a narrower graph of its own, which then serves its whole bucket.
     assert [captured_for(length) for length in (3, 4, 37, 48, 200, 193)] == [1, 0, 1, 0, 1, 0]
 

@@ -113,7 +113,7 @@ def fit(
         return chosen(Placement(), None)
     least = sizes().needs(Placement(config.layers)).gpu + room - for_weights(_LEAST_CONTEXT, _LEAST_STEP)
     raise OutOfMemoryError(
-        f"out of memory: the model needs {memory.in_words(weight_bytes)} for its weights, and at least "
-        f"{memory.in_words(least)} on the GPU; the GPU has {memory.in_words(max(room, 0))} for it, and the host "
-        f"can pin {memory.in_words(max(host_room, 0))}; use a smaller model, or the CPU alone (-dev cpu)"
+        f"out of memory on the GPU and the host: the model needs {memory.in_words(weight_bytes)} for its weights, and "
+        f"at least {memory.in_words(least)} on the GPU; the GPU has {memory.in_words(max(room, 0))} for it, and the "
+        f"host can pin {memory.in_words(max(host_room, 0))}; use a smaller model, or the CPU alone (-dev cpu)"
     )
