@@ -138,18 +138,37 @@ def test_the_cache_grows_under_running_requests(folder, model, monkeypatch):
     assert tw.load(folder, dtype="float32").generate(prompts, max_new_tokens=40) == want
 
 
-def test_a_long_prompt_stalls_nobody(model, monkeypatch):
-    """On a device that takes a millisecond a token, with no CUDA graph to capture."""
+def paced(model, monkeypatch, tokens_a_second, **limits):
+    """An engine on a device of that speed, with no CUDA graph to capture, and the sizes of its steps."""
     monkeypatch.setattr(QueuedStep, "is_typical", property(lambda _: True, lambda *_: None), raising=False)
-    monkeypatch.setattr(QueuedStep, "seconds", lambda step: step.tokens / 1000)
-    monkeypatch.setattr(pacing, "STEP_SECONDS", 0.05)
-    engine, sizes = engine_of(model), []
+    monkeypatch.setattr(QueuedStep, "seconds", lambda step: step.tokens / tokens_a_second)
+    engine, sizes = engine_of(model, **limits), []
     run = engine.runner.run
     monkeypatch.setattr(
         engine.runner,
         "run",
         lambda chunks, *rest: (sizes.append(sum(c.end - c.start for c in chunks)), run(chunks, *rest))[1],
     )
+    return engine, sizes
+
+
+@pytest.mark.parametrize(("prompts", "tokens", "longest"), [(1, 5000, 2048), (4, 1500, 2048), (40, 200, 4096)])
+def test_only_a_busy_engine_takes_long_steps_beside_a_reply(folder, monkeypatch, prompts, tokens, longest):
+    model = tw.load(folder, dtype="float32", context=8192)
+    engine, sizes = paced(model, monkeypatch, 50_000, step_tokens=8192, prefix_cache=False)
+    engine.add(greedy([1] * 100, 40))
+    for _ in range(3):
+        engine.step()
+    for _ in range(prompts):
+        engine.add(greedy([2] * tokens, 1))
+    while engine.busy:
+        engine.step()
+    assert max(sizes) == longest
+
+
+def test_a_long_prompt_stalls_nobody(model, monkeypatch):
+    monkeypatch.setattr(pacing, "STEP_SECONDS", 0.05)
+    engine, sizes = paced(model, monkeypatch, 1000)
     reply, long, short = greedy([1] * 100, 40), greedy([2] * 500, 1), greedy([3] * 10, 1)
     for request in (reply, long, short):
         engine.add(request)

@@ -5,6 +5,7 @@ from tilewave.engine.limits import Limits
 
 STEP_SECONDS = 0.25
 _EFFICIENT_TOKENS, _LONG_STEP_SHARE = 2048, 0.36  # a longer step gains less, so it gets that share of the time
+_BUSY_REQUESTS = 16  # with fewer, a reply's steady pace matters more than that gain
 _LEAST_TOKENS = 16
 _CALM_STEPS = 64  # without a failure, after which steps may be twice as large again
 
@@ -17,11 +18,12 @@ class Pacing:
         self.sequences = limits.sequences
         self._calm_steps = 0
 
-    def step_tokens(self, decoding: int) -> int:
-        """Beside that many decoding requests."""
+    def step_tokens(self, decoding: int, requests: int) -> int:
+        """Beside that many decoding requests, of that many in all."""
         if not decoding:
             return self._tokens
-        timely = min(self._timely_tokens, max(_EFFICIENT_TOKENS, int(self._timely_tokens * _LONG_STEP_SHARE)))
+        longer = int(self._timely_tokens * _LONG_STEP_SHARE) if requests >= _BUSY_REQUESTS else 0
+        timely = min(self._timely_tokens, max(_EFFICIENT_TOKENS, longer))
         return min(self._tokens, max(buckets.at_most(timely), decoding + _LEAST_TOKENS))
 
     def measured(self, tokens: int, seconds: float) -> None:

@@ -75,7 +75,8 @@ class Scheduler:
             self.cache.begin_step()
         decoding = [request for request in self.running if request.is_decoding]
         prompts = [request for request in self.running if not request.is_decoding and request.unscheduled]
-        budget = self.pacing.step_tokens(len(decoding)) if self.cache else self._limits.step_tokens
+        requests = len(self.running) + len(self.waiting)
+        budget = self.pacing.step_tokens(len(decoding), requests) if self.cache else self._limits.step_tokens
         plan = _Plan(budget, {} if prompts else self._drafts(decoding, budget))
         for request in decoding:
             self._take(request, plan)
