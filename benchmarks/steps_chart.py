@@ -1,7 +1,6 @@
-"""Times every prompt length and batch size on this GPU, and draws steps-h100.svg beside llama.cpp's points."""
+"""Times every prompt length and batch size on this GPU, and draws docs/steps.svg."""
 
 import random
-import re
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -53,26 +52,17 @@ def worst_inversion(seconds: dict[int, float]) -> str:
     return f"{small} takes {seconds[small] / seconds[large]:.3f} times as long as {large}"
 
 
-def llama_cpp(model: str, test: str) -> dict[int, float]:
-    """Tokens a second, from the table in performance.md."""
-    rows = re.findall(rf"\| {model} \| {test}(\d+) \| \d+ \| (\d+) \|", (DOCS / "performance.md").read_text("utf-8"))
-    return {int(size): float(rate) for size, rate in rows if int(size) <= LONGEST_PROMPT}
-
-
 def draw(prompts: dict[int, float], steps: dict[int, float]) -> None:
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "tilewave", "font.size": 9})
     figure, (left, right) = plt.subplots(1, 2, figsize=(9, 3.4), layout="constrained")
-    for axes, seconds, model, test, label in (
-        (left, prompts, "Llama 2 7B", "pp", "prompt tokens"),
-        (right, steps, "Llama 3 8B", "b", "generating sequences"),
+    for axes, seconds, model, label in (
+        (left, prompts, "Llama 2 7B", "prompt tokens"),
+        (right, steps, "Llama 3 8B", "generating sequences"),
     ):
-        peer = llama_cpp(model, test)
-        axes.plot(list(seconds), [1000 * own for own in seconds.values()], color="#2a7ab0", label="tilewave")
-        axes.plot(list(peer), [1000 * size / rate for size, rate in peer.items()], "o", c="#c8553d", label="llama.cpp")
+        axes.plot(list(seconds), [1000 * own for own in seconds.values()], color="#2a7ab0")
         axes.set(title=f"{model}, Q4_K_M", xlabel=label, ylabel="ms a step", ylim=(0, None))
         axes.spines[["top", "right"]].set_visible(False)
-    left.legend(frameon=False)
-    figure.savefig(DOCS / "steps-h100.svg", metadata={"Date": None})
+    figure.savefig(DOCS / "steps.svg", metadata={"Date": None})
 
 
 if __name__ == "__main__":
