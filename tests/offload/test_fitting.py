@@ -83,7 +83,7 @@ def test_counts_mean_what_they_do_in_llama_cpp(fitted):
     ],
 )
 def test_a_model_that_fits_nowhere_is_refused(gpu, host, options, message, fitted):
-    with pytest.raises(MemoryError, match=message):
+    with pytest.raises(MemoryError, match=f"^out of memory on .*{message}"):
         fitted("qwen3-30b-a3b", gpu, host, **options)
 
 
